@@ -58,7 +58,7 @@ def with_headers(workload: Workload) -> str:
 
     def expand(source: str) -> str:
         def include(match: re.Match[str]) -> str:
-            if (name := match[1]) in included:
+            if (name := match[1].removeprefix("./")) in included:
                 return ""
             if name not in workload.headers or code[match.start() : match.end()].isspace():
                 return match.group()

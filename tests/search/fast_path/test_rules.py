@@ -59,7 +59,7 @@ def test_a_name_that_is_taken_is_avoided():
 
 
 def test_only_headers_that_communicate_are_written_in():
-    includes = '#include "talk.cuh"\n#include "quiet.cuh"\n// #include "talk.cuh"\n#include "talk.cuh"\n__global__'
+    includes = '#include "./talk.cuh"\n#include "quiet.cuh"\n// #include "talk.cuh"\n#include "talk.cuh"\n__global__'
     talk = "#pragma once\ninline void talk(ncclComm_t c) { ncclSend(0, 0, ncclInt, 0, c, 0); }\n"
     source = lowered("__global__", includes, talk=talk, quiet="int quiet();\n")
     assert source.count("collectives.send(") == 1
