@@ -106,6 +106,8 @@ def timing(pairs: int, checks: int) -> Batch:
     checked = _chance.sample(range(pairs), min(checks, pairs))
     # These warm up, and take the call of prepare(), which must not see a timed step's inputs.
     steps = [Step(pairs, "kernel", checked=False), Step(pairs, "baseline", checked=False)]
+    # cuBLAS plans for each size that is new to it. Where sizes follow the data, a long job has met them all.
+    steps += [Step(case, "baseline", checked=False) for case in range(pairs)]
     lead = _chance.randrange(2)
     for case in range(pairs):
         pair = [Step(case, timed=True, checked=case in checked), Step(case, "baseline", timed=True, checked=False)]

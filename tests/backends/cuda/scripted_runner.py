@@ -84,6 +84,9 @@ class ScriptedRunner:
             host_us = kernel.get("host_us", 1)
             if kernel["steps"] % 10 == 0:
                 device_us, host_us = kernel.get("tenth_us", device_us), kernel.get("tenth_host_us", host_us)
+            if y.tobytes() not in (seen := kernel.setdefault("seen", set())):
+                device_us = kernel.get("unseen_us", device_us)
+                seen.add(y.tobytes())
             times.append([device_us, host_us])
         return [{"times": times, "kernels": []} for _ in self.local]
 

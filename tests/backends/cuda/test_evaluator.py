@@ -174,6 +174,11 @@ def test_a_baselines_slow_steps_add_nothing_to_a_speedup(start):
     assert "slower" not in verdict.message
 
 
+def test_only_the_baseline_has_met_a_timed_steps_inputs_before(start):
+    evaluator, _ = start(kernel(100, unseen_us=300))
+    assert evaluator.judge(kernel(10, unseen_us=50)).speedup == pytest.approx(2, rel=0.02)
+
+
 def test_prepare_never_comes_before_a_timed_step(start):
     evaluator, _ = start()
     assert not evaluator.judge(kernel(50, when={"prepared": 1})).ok
