@@ -10,7 +10,7 @@ CUCO_KNOB(tile_m, 128, /* of */ 64, 128);
 CUCO_KNOB(tile_n, 0, /* of */ 0, 128, 160, 192, 208, 256);  // 0: whichever fills the last wave best
 CUCO_KNOB(cluster, 1, /* of */ 1, 2);
 CUCO_KNOB(band, 8, /* of */ 2, 4, 6, 8, 16);
-CUCO_KNOB(batch, 4, /* of */ 4, 6, 8, 11);  // rows whose loads a thread keeps in flight; at most 6 beyond two ranks
+CUCO_KNOB(batch, 11, /* of */ 4, 6, 8, 11);  // rows whose loads a thread keeps in flight; at most 6 beyond two ranks
 
 using cuco_ray::bf16, cuco_ray::Buffer, cuco_ray::Bf16x8;
 using Channel = cuco_ray::Channel<Directive>;
