@@ -11,6 +11,7 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.model.settings.sim import SimSettings
 from cuco_ray.model.source import with_directive, with_knobs
+from cuco_ray.model.workload import Range
 from cuco_ray.search.fast_path.rules import lower_by_rules
 
 HERE = Path(__file__).parent
@@ -72,9 +73,12 @@ def every_call(comm, backend):
         return with_knobs(source, {"comm_threads": 128, "comm_bytes_per_thread": 16, "comm_mailbox_kib": mailbox_kib})
 
     sources = {comm: lowered(comm)} | ({"no mailbox": lowered(comm, 0)} if comm == "lsa" else {})
-    if backend == "cuda" and teams == 1:
-        # Host NCCL has hung on this mix of calls with ranks sharing a GPU. reference.py is the truth either way.
-        job = job.model_copy(update={"workload": job.workload.model_copy(update={"baseline": lowered("lsa")})})
+    if backend == "cuda":
+        # An odd n mixes registered and unregistered buffers, and host NCCL hangs at a large one. So the baseline is a
+        # lowered one where LSA reaches every rank, and elsewhere n is even. reference.py is the truth either way.
+        even = job.workload.shapes | {"default": {"n": Range(min=2, max=70002, step=2)}}
+        change = {"baseline": lowered("lsa")} if teams == 1 else {"shapes": even}
+        job = job.model_copy(update={"workload": job.workload.model_copy(update=change)})
     return Group(job, sources)
 
 
