@@ -7,13 +7,28 @@
 
 namespace cuco_ray::detail {
 
+// The two warpgroups take turns at the exponential unit. Left alone they can fall into step: both queue for it, and
+// then both leave it idle.
+template <bool Hopper> struct ExponentTurns {
+  uint32_t barriers;  // one for each warpgroup
+  int group, parity = !group;
+
+  CUCO_PTX void take() {
+    if constexpr (Hopper) ptx::mbarrier_wait(barriers + 8 * group, parity), parity ^= 1;
+  }
+  // A sum of weights is never negative. The test keeps ptxas from lifting the arrival above the weights in it.
+  CUCO_PTX void pass_after(float weights) const {
+    if (Hopper && threadIdx.x % 32 == 0 && !(weights < 0)) ptx::mbarrier_arrive(barriers + 8 * !group);
+  }
+};
+
 // Online softmax for a thread's two rows. Accumulator i belongs to row i / 2 % 2, which four lanes share.
 struct OnlineSoftmax {
   float scale;  // from a score to a power of two
   float top[2] = {-INFINITY, -INFINITY}, sum[2] = {0, 0}, shrink[2];
 
   // Turns scores into weights, relative to the highest score so far. Only the first `valid` keys exist.
-  template <int Count> CUCO_PTX void weigh(float (&s)[Count], int valid) {
+  template <int Count, class Turns> CUCO_PTX void weigh(float (&s)[Count], int valid, Turns& turns) {
     if (valid < 2 * Count) {
       valid -= threadIdx.x % 4 * 2;
 #pragma unroll
@@ -31,8 +46,12 @@ struct OnlineSoftmax {
       shrink[row] = ptx::exp2((top[row] - highest) * scale);
       top[row] = highest, sum[row] *= shrink[row], offset[row] = -highest * scale;
     }
+    ptx::pin(offset), turns.take(), ptx::pin(offset);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) sum[i / 2 % 2] += s[i] = ptx::exp2(fmaf(s[i], scale, offset[i / 2 % 2]));
+    for (int i = 0; i < Count; ++i) {
+      sum[i / 2 % 2] += s[i] = ptx::exp2(fmaf(s[i], scale, offset[i / 2 % 2]));
+      if (i == Count * 3 / 4) turns.pass_after(sum[0] + sum[1]);  // early, since the other takes a while to start
+    }
   }
 
   // Brings the output up to date with the last weigh(), and rounds its weights into the left operand of a product.
@@ -52,6 +71,7 @@ struct OnlineSoftmax {
 
 template <int Dim, int Keys, bool Hopper> class AttentionTiles {
   using Engine = std::conditional_t<Hopper, HopperEngine<Dim, Keys>, PortableEngine<Dim, Keys>>;
+  using Turns = ExponentTurns<Hopper>;
   static constexpr int tile_bytes = KeyTile<Dim, Keys>::bytes;
   static constexpr int room = (Hopper ? 192 : 96) << 10, stages = room / (2 * tile_bytes) < 6 ? room / (2 * tile_bytes) : 6;
   static_assert(stages >= 3, "this many keys in a tile leave too few stages");
@@ -70,11 +90,12 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
   template <class Ready, class Background>
   CUCO_PTX void run(const AttentionArgs& args, Ready ready, Background background) const {
     extern __shared__ char attention_memory[];
-    __shared__ uint64_t barriers[2 * stages];
+    __shared__ uint64_t barriers[2 * stages + 2];  // full, empty, and the turns
     const Ring ring{(ptx::shared_address(attention_memory) + 1023) & ~1023u, ptx::shared_address(barriers)};
     if (threadIdx.x < stages) {
       ptx::mbarrier_init(ring.barriers + 8 * threadIdx.x, Engine::loaders);
       ptx::mbarrier_init(ring.barriers + 8 * (stages + threadIdx.x), compute_warps);
+      if (threadIdx.x < 2) ptx::mbarrier_init(ring.barriers + 8 * (2 * stages + threadIdx.x), compute_warps / 2);
       if constexpr (Hopper) ptx::mbarrier_init_fence();
     }
     __syncthreads();
@@ -86,7 +107,7 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
       else if (threadIdx.x >= 32) background(AttentionCrew(1, 3, 0));
     } else {
       if constexpr (Hopper) ptx::grow_registers<compute_registers>();
-      compute(args, ring);
+      compute(args, ring, Turns{ring.barriers + 8 * 2 * stages, group - 1});
     }
   }
 
@@ -181,7 +202,7 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
     Engine::wait(ring.full(), ring.parity);
   }
 
-  CUCO_PTX void compute(const AttentionArgs& args, Ring ring) const {
+  CUCO_PTX void compute(const AttentionArgs& args, Ring ring, Turns turns) const {
     const int tiles = args.heads * tiles_per_head(args), steps = args.visits * ((args.keys + Keys - 1) / Keys);
     uint32_t q[Dim / 16][4], p[Keys / 16][4];
     if (blockIdx.x < tiles) load_queries(q, args, blockIdx.x);
@@ -198,7 +219,7 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
       Engine::wait(ring.full(), ring.parity);
       Engine::start_scores(s, q, ring.k());
       Engine::template finish<0>(s);
-      softmax.weigh(s, left);
+      softmax.weigh(s, left, turns);
       softmax.prepare(o, p, s);
       if (steps > 1) await_next(ring);
 
@@ -210,7 +231,7 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
         Engine::start_scores(s, q, ring.k());
         Engine::start_values(o, p, before.v());
         Engine::template finish<1>(s);
-        softmax.weigh(s, left);
+        softmax.weigh(s, left, turns);
         ptx::pin(s);
         // Here, because ptxas would lift the wait for o above the softmax if no branch stood between them.
         if (step + 1 < steps) await_next(ring);
