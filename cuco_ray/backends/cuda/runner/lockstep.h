@@ -2,8 +2,10 @@
 // those may be a peer's collective, spinning until this very thread gets on. So in steps that may meet new sizes,
 // a rank launches such a kernel only when no other rank is on its way to one.
 #pragma once
-#include <condition_variable>
+#include <atomic>
+#include <chrono>
 #include <mutex>
+#include <thread>
 
 class Lockstep {
  public:
@@ -13,35 +15,45 @@ class Lockstep {
   void end_gpu_wait() { add(waiting_, -1); }
 
   void before_launch() {
-    std::unique_lock lock(mutex_);
-    const uint64_t round = rounds_;
-    ++parked_;
-    release_if_all_parked();
-    // A rank that stays in a wait for the GPU may be waiting for this launch.
-    while (!changed_.wait_for(lock, std::chrono::milliseconds(5), [&] { return rounds_ != round; }))
-      if (parked_ + waiting_ == running_) release();
+    const uint64_t round = add(parked_, 1);
+    while (!ends_soon(round)) {
+      // A rank that stays in a wait for the GPU may be waiting for this launch.
+      const auto held = lock();
+      if (rounds_ == round && parked_ + waiting_ == running_) release();
+    }
   }
 
  private:
-  void add(int& counter, int amount) {
-    std::lock_guard lock(mutex_);
+  // Nothing here sleeps: waking a thread can take a millisecond, which a timed step would be charged for.
+  std::unique_lock<std::mutex> lock() {
+    while (!mutex_.try_lock()) std::this_thread::yield();
+    return {mutex_, std::adopt_lock};
+  }
+
+  bool ends_soon(uint64_t round) const {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(5);
+    while (rounds_ == round && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+    return rounds_ != round;
+  }
+
+  // Returns the round in which it was added.
+  uint64_t add(int& counter, int amount) {
+    const auto held = lock();
+    const uint64_t round = rounds_;
     counter += amount;
     release_if_all_parked();
+    return round;
   }
 
   void release_if_all_parked() {
     if (parked_ && parked_ == running_) release();
   }
 
-  void release() {
-    parked_ = 0, ++rounds_;
-    changed_.notify_all();
-  }
+  void release() { parked_ = 0, ++rounds_; }
 
   std::mutex mutex_;
-  std::condition_variable changed_;
   int running_ = 0, waiting_ = 0, parked_ = 0;
-  uint64_t rounds_ = 0;
+  std::atomic<uint64_t> rounds_ = 0;
 };
 
 inline Lockstep lockstep;
