@@ -117,15 +117,16 @@ struct Kernel {
     if (arrived) unpack<<<(arrived + warps - 1) / warps, 32 * warps, 0, ctx.stream>>>(layer, inbox, rows, end - arrived, end);
   }
 
-  // On the expert's rows from `begin` up to `end`.
+  // On the expert's rows from `begin` up to `end`, and on to a whole tile: at some other counts cuBLAS is a third slower.
   void run_expert(cuco_ray::Context& ctx, const Layer& layer, int expert, int begin, int end) {
     if (begin == end) return;
+    const int padded = (end - begin + Layer::row_alignment - 1) / Layer::row_alignment * Layer::row_alignment;
     const int64_t hidden = layer.hidden, inner = layer.inner, first = (layout.first_row(ctx.rank, expert) + begin) * hidden;
     const bf16* w1 = ctx.tensor("w1").as<bf16>() + expert % layer.experts * 2 * inner * hidden;
     const bf16* w2 = ctx.tensor("w2").as<bf16>() + expert % layer.experts * hidden * inner;
-    blas.linear(rows + first, w1, gate_up, end - begin, 2 * inner, hidden);
+    blas.linear(rows + first, w1, gate_up, padded, 2 * inner, hidden);
     swiglu<<<end - begin, layer.row_threads(inner), 0, ctx.stream>>>(gate_up, activated, inner);
-    blas.linear(activated, w2, results + first, end - begin, hidden, inner);
+    blas.linear(activated, w2, results + first, padded, hidden, inner);
   }
 
   void send_back(cuco_ray::Context& ctx, const Layer& layer, cudaStream_t stream) {
