@@ -15,7 +15,9 @@ CUCO_KNOB(up_band, 4, /* of */ 1, 2, 4, 8);
 CUCO_KNOB(down_band, 8, /* of */ 2, 4, 8, 16);
 CUCO_KNOB(down_pace, 0, /* of */ 0, 40, 70);  // percent of a tile's time over which its stores are spread
 CUCO_KNOB(batch, 14, /* of */ 4, 7, 14);      // loads in flight in a thread that moves a row
-CUCO_KNOB(head_start, 1, /* of */ 0, 1, 2);   // rows that every warp moves before the first product starts
+// Rows that every warp moves before the first product starts. 0 takes more beyond two ranks, where most tokens travel
+// and the spare warps alone would fall behind the product.
+CUCO_KNOB(head_start, 0, /* of */ 0, 1, 2, 4, 8, 12);
 
 using cuco_ray::Buffer, cuco_ray::GemmGroup;
 using Channel = cuco_ray::Channel<Directive>;
@@ -58,7 +60,7 @@ __global__ void route(Channel channel, Layer layer, Memory memory) {
 }
 
 // The rows to move, in the order in which the product needs them. For the first expert of each rank, then the second
-// and so on: keep this rank's own tokens, send to each peer, and unpack from each peer.
+// and so on: keep this rank's own tokens, then round the ring send to one peer and unpack from the next, in turn.
 struct Dispatch {
   const Layer& layer;
   const Memory& memory;
@@ -70,7 +72,8 @@ struct Dispatch {
     if (local == layer.experts) return false;
     const Layout layout = memory.layout(layer);
     const int me = layer.rank, ranks = layer.ranks, warps = crew.size() / 32;
-    const int sender = phase < ranks ? me : (me + phase + 1) % ranks, owner = phase < ranks ? (me + ranks - phase) % ranks : me;
+    const int hops = (phase + 1) / 2;
+    const int sender = phase % 2 ? me : (me + hops) % ranks, owner = phase % 2 ? (me + ranks - hops) % ranks : me;
     const int expert = owner * layer.experts + local, count = layout.count(sender, expert);
     if (sender != me && done == 0) round.wait(crew, sender, first_expert_slot + local);
 
@@ -103,8 +106,9 @@ dispatch_and_up(const __grid_constant__ Up gemm, const __grid_constant__ Channel
                 const __grid_constant__ Memory memory, cuco_ray::Watchdog watchdog) {
   auto round = channel.open();
   Dispatch dispatch{layer, memory, round};
+  const int early_rows = head_start ? head_start : layer.ranks > 2 ? 8 : 1;
 #pragma unroll 1
-  for (int i = 0; i < head_start; ++i) dispatch.advance(ncclCoopCta());
+  for (int i = 0; i < early_rows; ++i) dispatch.advance(ncclCoopCta());
   const auto wait_for_rows = [&](const cuco_ray::GemmPlace& place) {
     cuco_ray::spin_until(watchdog, "the rows of a tile", -1, place.row / 128, place.rows,
                          [&] { return Counter(memory.filled[place.row / 128]).load(cuda::memory_order_acquire); });
