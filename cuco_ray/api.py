@@ -60,11 +60,12 @@ def optimize(
     layout = Layout.of(job, settings, connection.lone_machine_gpus(address))
     out = out or _default_folder(job)
     notes = _advice(job, backend, out)
+    location = jobs.location(workload)  # before `out` exists: it may be named like a built-in workload
     with (
         sigterm_interrupts(),
         contextlib.closing(folder.RunFolder(out, "new", upload_seconds=settings.cluster.upload_seconds)) as run,
     ):
-        run.journal.add_facts(job=job, source=jobs.location(workload), config=settings)
+        run.journal.add_facts(job=job, source=location, config=settings)
         return _carry_out(run, settings, layout, address, on_progress, notes)
 
 

@@ -151,6 +151,12 @@ def test_resume_goes_on_to_the_new_total_and_notices_changes(tmp_path):
     assert "other" in result.topology
 
 
+def test_a_run_named_like_its_built_in_workload_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    optimize("kv_transfer", workload="kv_transfer", candidates=3)
+    assert resume("kv_transfer", candidates=4).candidates == 4
+
+
 def test_a_mailbox_stops_the_run_and_a_moved_folder_goes_on(tmp_path):
     first, second = tmp_path / "here", tmp_path / "there"
     settings = {"llm": {"batch": 3}}
