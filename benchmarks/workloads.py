@@ -21,6 +21,7 @@ from workloads_report import PARTS, Row, read_rows, report, write_rows
 
 import cuco_ray
 from cuco_ray import workloads
+from cuco_ray.actors.connection import lone_machine_gpus
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.backends.cuda import compiler
 from cuco_ray.backends.cuda.evaluator import CudaEvaluator
@@ -97,25 +98,42 @@ def compile_ahead(jobs: list[Job], runs: Path, skip: list[str], arch: str) -> No
         runner.result()
 
 
+def search(job: Job, options: argparse.Namespace) -> None:
+    workload = workloads.load(job.workload.name)
+    if job.backend == "cuda" and (lone_machine_gpus(None) or job.ranks) < job.ranks:
+        workload = workload.model_copy(update={"seeds": seeds(job, ("lsa",))})  # a shared GPU cannot time GIN
+    cuco_ray.optimize(
+        workload,
+        out=run_folder(job, options.runs),
+        config=options.config,
+        backend=job.backend,
+        shape=job.shapes,
+        ranks=job.ranks,
+        candidates=options.candidates,
+    )
+
+
 def measure(job: Job, runs: Path, depth: Depth, skip: list[str]) -> list[Row]:
     verdicts: dict[str, Verdict] = {}
+    found = winner(job, runs)
+    lesser: Depth = "quick" if depth == "full" else depth  # for the kernels that the result is compared with
     with Cascade(job) as cascade:
         hardware, evaluator = cascade.hardware, cascade.evaluator
         backends = design_space.backends(hardware)
 
         async def judge(source: str) -> Verdict:
-            return cascade.judge(source, depth)
+            return cascade.judge(source, lesser)
 
-        for column, source in (variants(job, skip) | winner(job, runs)).items():
+        for column, source in (variants(job, skip) | found).items():
             if column not in PARTS:
-                verdicts[column] = cascade.judge(source, depth)
+                verdicts[column] = cascade.judge(source, depth if column in found else lesser)
             elif isinstance(evaluator, CudaEvaluator):
                 built = compiler.compile_kernel(job, hardware.arch, source)  # a part need not keep the contract
                 verdicts[column] = built if isinstance(built, Verdict) else evaluator.time(built, depth)
         if backends and "fast_path" not in skip:
             verdicts["fast_path"] = asyncio.run(lower(job, hardware, judge, None, backends[0])).verdict
         usable = {name: text for name, text in seeds(job, backends).items() if not missing_feature(text, hardware)}
-        shipped = {name: cascade.judge(source, depth) for name, source in usable.items()}
+        shipped = {name: cascade.judge(source, lesser if found else depth) for name, source in usable.items()}
 
     # One seed stands for all shapes, as it would in use.
     seed = max(shipped, key=lambda name: shipped[name].speedup or 0, default="")
@@ -147,7 +165,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", help="default: all built-in ones")
     parser.add_argument("--shape", action="append", help="may be repeated; default: every fixed shape")
     parser.add_argument("--ranks", action="append", type=int, help="may be repeated; default: every listed count")
-    parser.add_argument("--depth", choices=["quick", "full", "final"], default="full", help="of checking and timing")
+    parser.add_argument("--depth", choices=["quick", "full", "final"], default="full", help="of the result's check")
     parser.add_argument(
         "--samples", type=int, default=96, choices=[24, 48, 96], help="most pairs, unless depth is final"
     )
@@ -155,6 +173,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--backend", choices=["cuda", "sim"], default="cuda")
     parser.add_argument("--runs", type=Path, default=Path("runs/benchmark"), help="holds WORKLOAD-RANKS/best.cu")
     parser.add_argument("--candidates", type=int, help="search with this budget where --runs has no winner yet")
+    parser.add_argument("--config", type=Path, help="settings for those searches")
     parser.add_argument("--out", type=Path, help="a JSON file; rows measured again are replaced, others kept")
     parser.add_argument("--compile-only", metavar="ARCH", help="fill the compile cache, say for sm_90a; needs no GPU")
     return parser.parse_args(arguments)
@@ -171,15 +190,11 @@ def run(options: argparse.Namespace) -> int:
             compile_ahead(jobs, options.runs, options.skip, evaluator.arch())
     failed = False
     for job in jobs:
-        name = job.workload.name
-        title = f"{name}, {job.ranks} ranks, at {', '.join(job.shapes)}"
+        title = f"{job.workload.name}, {job.ranks} ranks, at {', '.join(job.shapes)}"
         print(title, file=sys.stderr, flush=True)
         try:
             if options.candidates and not winner(job, options.runs):
-                out, shapes = run_folder(job, options.runs), list(job.shapes)
-                cuco_ray.optimize(
-                    name, out=out, backend=job.backend, shape=shapes, ranks=job.ranks, candidates=options.candidates
-                )
+                search(job, options)
             measured = measure(job, options.runs, options.depth, options.skip)
         except CucoError as error:
             print(f"{title}, could not be measured: {error}", file=sys.stderr)

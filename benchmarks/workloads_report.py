@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -117,9 +117,11 @@ def _summary(groups: dict[str, list[Row]]) -> str:
         figures = (_mean([row.ceiling for row in rows]), mean, min(known, default=None), max(known, default=None))
         sources = " and ".join(dict.fromkeys("winner" if "winner" in row.times else "seed" for row in rows))
         cut = _number(mean and 1 - 1 / mean, "{:.1%}")
-        return [name, str(len(rows)), sources, *(_number(figure, "{:.2f}") for figure in figures), cut]
+        shares = [row.hidden for row in rows if row.hidden is not None]
+        hidden = _number(fmean(shares) if len(shares) == len(rows) else None, "{:.0%}")
+        return [name, str(len(rows)), sources, *(_number(figure, "{:.2f}") for figure in figures), cut, hidden]
 
-    head = ["workload", "rows", "kernel", "mean ceiling", "mean speed-up", "worst", "best", "mean cut in latency"]
+    head = ["workload", "rows", "kernel", "mean ceiling", "mean speed-up", "worst", "best", "cut in latency", "hidden"]
     return _table(head, itertools.starmap(cells, groups.items()))
 
 
@@ -139,7 +141,7 @@ def report(rows: list[Row]) -> str:
         return "Nothing was measured."
     groups = by_workload(rows)
     settings = "\n".join(dict.fromkeys(f"- {row.timing}, {row.depth} check: {row.topology}" for row in rows))
-    legend = "Speed-ups are over the baseline, with 99% intervals. Means are geometric."
+    legend = "Speed-ups are over the baseline, with 99% intervals. Means of ratios are geometric."
     sections = [settings, legend, _summary(groups), *itertools.starmap(_details, groups.items()), _tile_loop(rows)]
     return "\n\n".join(filter(None, sections))
 

@@ -10,6 +10,7 @@ import pytest
 from cuco_ray import workloads
 from cuco_ray.backends.cuda.compiler import compile_kernel
 from cuco_ray.backends.interface import Build
+from cuco_ray.store import folder
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -44,14 +45,14 @@ def test_the_table_and_plot_show_ceiling_hidden_share_and_losses(tmp_path):
     text = report(tmp_path, rows, "--plot", tmp_path / "plot.svg")
     assert "| gain | 2 | 62.5 | 40.0 | 100.0 | 1.60 | – | – | 1.50 (1.49–1.51) | 1.25 (1.24–1.26) | 50% |" in text
     assert "| loss | 2 | 25.0 | 80.0 | 100.0 | 1.25 | – | – | 0.80 (0.79–0.81) | – | -31% |" in text
-    assert "| w | 2 | winner and seed | 1.41 | 1.00 | 0.80 | 1.25 | 0.0% |" in text
+    assert "| w | 2 | winner and seed | 1.41 | 1.00 | 0.80 | 1.25 | 0.0% | 9% |" in text
     assert "modelled, full check: 2 made-up ranks" in text
     assert "loss, 2 ranks" in (tmp_path / "plot.svg").read_text()
 
 
 def test_a_failed_shape_leaves_no_mean_and_says_why(tmp_path):
     text = report(tmp_path, [row("good", seed=2), row("bad", {"fused.cu": "It hangs.\nDetails"}, compute=2)])
-    assert "| w | 2 | seed | – | – | 2.00 | 2.00 | – |" in text
+    assert "| w | 2 | seed | – | – | 2.00 | 2.00 | – | – |" in text
     assert "fused.cu has no time: It hangs." in text
 
 
@@ -67,6 +68,18 @@ def test_measuring_again_replaces_its_own_rows_and_keeps_the_others(tmp_path):
     assert old["shape"] == "old"
     assert new["timing"] == "modelled"
     assert new["times"].keys() == {"two_streams", "fast_path", "seed", "winner"}
+
+
+@pytest.mark.ray
+def test_a_missing_winner_is_searched_for_with_the_given_settings(tmp_path):
+    (tmp_path / "short.yaml").write_text("search: {fast_path: false}\njudge: {long_run_steps: 16, finalists: 1}\n")
+    search = ["--candidates", "3", "--config", tmp_path / "short.yaml", "--runs", tmp_path]
+    only = ["kv_transfer", "--backend", "sim", "--shape", "sim", "--skip", "fast_path", "--skip", "two_streams"]
+    done = run("workloads.py", *only, *search, "--depth", "quick", "--out", tmp_path / "results.json")
+    assert done.returncode == 0, done.stderr
+    with folder.read(tmp_path / "kv_transfer-2") as found:
+        assert [trial.candidate.origin for trial in found.trials()] == ["baseline", "seed", "seed"]
+    assert json.loads((tmp_path / "results.json").read_text())[0]["times"].keys() == {"seed", "winner"}
 
 
 def test_a_file_that_holds_something_else_is_not_overwritten(tmp_path):
