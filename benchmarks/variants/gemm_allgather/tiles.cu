@@ -1,4 +1,4 @@
-// The seeds' tile loop with no peers, for timing only.
+// The seeds' tile loop with no peers and the default tuning, for timing only.
 #include <cuco_ray/gemm.cuh>
 #include <cuco_ray/kernel.cuh>
 
