@@ -14,7 +14,7 @@ from cuco_ray.model.base import Record
 from cuco_ray.model.hardware import Timing
 from cuco_ray.model.verdict import Depth, ShapeTime
 
-# Parts of a step give no right output, so they are only timed. `tiles` is the seeds' compute with no transfer.
+# Parts of a step give no right output, so they are only timed. `tiles` is the seeds' tile loop with no transfer.
 PARTS = ("compute", "communication", "tiles")
 KERNELS = {"two_streams": "two streams", "fast_path": "fast path", "seed": "shipped seed", "winner": "winner"}
 
@@ -132,7 +132,7 @@ def _tile_loop(rows: list[Row]) -> str:
         return [row.workload, row.shape, str(row.ranks), *micros, f"{tiles.speedup / cublas.speedup:.0%}"]
 
     lines = [cells(row) for row in rows if {"compute", "tiles"} <= row.times.keys()]
-    head = ["workload", "shape", "ranks", "baseline's compute µs", "seed's compute µs", "relative speed"]
+    head = ["workload", "shape", "ranks", "baseline's compute µs", "default tile loop µs", "relative speed"]
     return f"### Compute alone\n\n{_table(head, lines)}" if lines else ""
 
 
