@@ -24,7 +24,7 @@ class Lockstep {
   }
 
  private:
-  // Nothing here sleeps: waking a thread can take a millisecond, which a timed step would be charged for.
+  // Nothing here sleeps: a thread that has just woken launches slowly, and a timed step would be charged for it.
   std::unique_lock<std::mutex> lock() {
     while (!mutex_.try_lock()) std::this_thread::yield();
     return {mutex_, std::adopt_lock};
