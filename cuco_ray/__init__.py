@@ -16,7 +16,7 @@ _EXPORTS = {
     "status": "cuco_ray.api",
     "write_report": "cuco_ray.report",
     "export_winner": "cuco_ray.export",
-    "init_workload": "cuco_ray.scaffold",
+    "init_workload": "cuco_ray.frontends.cuda",
     "diagnose": "cuco_ray.doctor",
     "Config": "cuco_ray.config",
     "CucoError": "cuco_ray.errors",
@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from cuco_ray.doctor import diagnose
     from cuco_ray.errors import CucoError
     from cuco_ray.export import export_winner
+    from cuco_ray.frontends.cuda import init_workload
     from cuco_ray.model.result import Progress, Result
     from cuco_ray.model.verdict import Verdict
     from cuco_ray.report import write_report
-    from cuco_ray.scaffold import init_workload
 
 
 def __getattr__(name: str) -> Any:

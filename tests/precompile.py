@@ -12,10 +12,10 @@ from cuco_ray.model.source import with_knobs
 from cuco_ray.model.verdict import Verdict
 from tests.actors import test_on_gpu as two_nodes
 from tests.backends.cuda import test_on_gpu as judging
-from tests.backends.include import test_attention as attention
-from tests.backends.include import test_gemm as gemm
 from tests.export import test_export_on_gpu as export
 from tests.gallery import test_gallery as gallery
+from tests.include import test_attention as attention
+from tests.include import test_gemm as gemm
 from tests.search.fast_path import trials
 from tests.workloads import test_builtin as builtin
 

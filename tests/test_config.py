@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from cuco_ray import config
 from cuco_ray.errors import InputError
-from cuco_ray.scaffold.settings import commented_config
+from cuco_ray.frontends.cuda.settings import commented_config
 
 URL = "http://127.0.0.1:8000/v1"
 

@@ -6,8 +6,8 @@ import contextlib
 
 from cuco_ray.actors.loop import Loop
 from cuco_ray.backends.cascade import Cascade
-from cuco_ray.backends.llm import open_source
 from cuco_ray.errors import SetupError
+from cuco_ray.llm import open_source
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.result import Trial

@@ -11,9 +11,9 @@ from cuco_ray.actors.connection import return_home
 from cuco_ray.actors.faults import ATTEMPTS, Fault, Say, outcome
 from cuco_ray.actors.ledger import Ledger
 from cuco_ray.actors.placement import Options, Waiting
-from cuco_ray.backends.llm import Source, open_source
-from cuco_ray.backends.llm.replay import Recording
 from cuco_ray.errors import SetupError
+from cuco_ray.llm import Source, open_source
+from cuco_ray.llm.replay import Recording
 from cuco_ray.model.result import Exchange
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings

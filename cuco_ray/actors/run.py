@@ -20,9 +20,9 @@ from cuco_ray.actors.placement import Seats
 from cuco_ray.actors.replies import Recorded, RemoteVllm, local_source
 from cuco_ray.actors.starting import StartingPoints
 from cuco_ray.actors.watch import Watch
-from cuco_ray.backends.llm import Source
 from cuco_ray.config import Config
 from cuco_ray.errors import CucoError, InputError
+from cuco_ray.llm import Source
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.result import Ending, Progress, Result, Trial
 from cuco_ray.model.served import Served

@@ -8,8 +8,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from cuco_ray.backends.interface import Build, Evaluator
-from cuco_ray.backends.judge import contract
 from cuco_ray.errors import BaselineError
+from cuco_ray.judge import contract
 from cuco_ray.model.candidate import source_hash
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job

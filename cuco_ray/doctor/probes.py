@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cuco_ray
-from cuco_ray import scaffold, wording, workloads
-from cuco_ray.backends.llm import Source, open_source
+from cuco_ray import wording, workloads
 from cuco_ray.config import Config
 from cuco_ray.doctor.check import Check
 from cuco_ray.errors import CucoError
+from cuco_ray.frontends.cuda import STARTER
+from cuco_ray.llm import Source, open_source
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.model.verdict import Verdict
@@ -27,7 +28,7 @@ _CURES = {
 def _judge(source: str, backend: str, config: Config, address: str | None = None) -> Verdict:
     """Judge `source` as a kernel of the starter workload, on as many ranks as the config's group has GPUs."""
     ranks = max(2, config.cluster.nodes_per_group * (config.cluster.gpus_per_node or 1))
-    workload = workloads.load(scaffold.STARTER).model_copy(update={"ranks": (ranks,)})
+    workload = workloads.load(STARTER).model_copy(update={"ranks": (ranks,)})
     brief = config.judge.model_copy(update={"long_run_steps": 16, "final_samples": 16})  # this tests the machine
     config = config.model_copy(update={"judge": brief})
     with tempfile.TemporaryDirectory() as folder:
@@ -51,7 +52,7 @@ def device_api(config: Config, address: str | None, backend: str = "cuda") -> It
     """Host NCCL, LSA and GIN, each on a real evaluator group."""
     probe = workloads.read_source(_PROBE)
     sources = {
-        "host NCCL": workloads.read_source(scaffold.STARTER / "baseline.cu"),
+        "host NCCL": workloads.read_source(STARTER / "baseline.cu"),
         "LSA": probe,
         "GIN": probe.replace("CUCO_DIRECTIVE(lsa", "CUCO_DIRECTIVE(gin"),
     }

@@ -10,8 +10,8 @@ import yaml
 
 import cuco_ray
 from cuco_ray import templating, wording
-from cuco_ray.backends.judge.statistics import CONFIDENCE
 from cuco_ray.errors import InputError
+from cuco_ray.judge.statistics import CONFIDENCE
 from cuco_ray.model.places import is_uri
 from cuco_ray.report import sections
 from cuco_ray.report.payload import Payload

@@ -13,9 +13,9 @@ from cuco_ray import workloads
 from cuco_ray.backends import process
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.backends.cuda import toolchain
-from cuco_ray.backends.judge.cases import CaseMaker
-from cuco_ray.backends.judge.oracle import Observed, Oracle
 from cuco_ray.export import export_kernel
+from cuco_ray.judge.cases import CaseMaker
+from cuco_ray.judge.oracle import Observed, Oracle
 from cuco_ray.model.job import Job
 from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.model.workload import Range

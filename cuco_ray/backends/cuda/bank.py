@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from types import ModuleType
 
-from cuco_ray.backends.judge.arrays import Array
+from cuco_ray.judge.arrays import Array
 from cuco_ray.model.workload import TensorSpec, Workload
 
 MAX_ROOM = 32

@@ -8,8 +8,8 @@ from cuco_ray.backends import cache, process
 from cuco_ray.backends.building import MAX_BINARY_BYTES, Uncached, cached
 from cuco_ray.backends.cuda import imports, toolchain
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.judge.compile_errors import first_errors
 from cuco_ray.errors import SetupError
+from cuco_ray.judge.compile_errors import first_errors
 from cuco_ray.model.job import Job
 from cuco_ray.model.source import uses_gin
 from cuco_ray.model.verdict import Verdict

@@ -12,8 +12,8 @@ from cuco_ray.backends.cuda.host import Host
 from cuco_ray.backends.cuda.machine import Machine
 from cuco_ray.backends.cuda.trouble import Trouble
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.judge import statistics
 from cuco_ray.errors import BaselineError, SetupError
+from cuco_ray.judge import statistics
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.source import uses_gin

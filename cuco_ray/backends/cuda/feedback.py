@@ -6,7 +6,7 @@ from typing import Any
 
 from cuco_ray.backends.cuda.trial import Trial
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.judge.statistics import slow_steps_count
+from cuco_ray.judge.statistics import slow_steps_count
 from cuco_ray.model.verdict import ShapeTime
 
 MAX_KERNELS = 4

@@ -14,8 +14,8 @@ from cuco_ray.backends.cuda.session import Results, Session
 from cuco_ray.backends.cuda.team import Team
 from cuco_ray.backends.cuda.trouble import Trouble
 from cuco_ray.backends.cuda.turns import turn_on
-from cuco_ray.backends.judge.oracle import Oracle
 from cuco_ray.errors import SetupError
+from cuco_ray.judge.oracle import Oracle
 from cuco_ray.model.job import Job
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Literal
 
-from cuco_ray.backends.judge.cases import POISONS
+from cuco_ray.judge.cases import POISONS
 
 Side = Literal["kernel", "baseline"]
 

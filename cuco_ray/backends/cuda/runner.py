@@ -14,7 +14,7 @@ from typing import Any
 
 from cuco_ray.backends import process
 from cuco_ray.backends.cuda.trouble import MACHINE, Trouble, root_cause
-from cuco_ray.backends.judge.finding import Finding
+from cuco_ray.judge.finding import Finding
 
 MAX_HOST_BYTES = 32 << 30
 MAX_LOG_BYTES = 64 << 20

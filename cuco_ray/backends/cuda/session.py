@@ -11,8 +11,8 @@ from cuco_ray.backends.cuda.crew import Crew
 from cuco_ray.backends.cuda.plans import Batch, Setting, Side, Step
 from cuco_ray.backends.cuda.team import Team
 from cuco_ray.backends.cuda.trouble import Trouble
-from cuco_ray.backends.judge.cases import Case, CaseMaker
-from cuco_ray.backends.judge.oracle import Checksums, Observed, Oracle, Outputs
+from cuco_ray.judge.cases import Case, CaseMaker
+from cuco_ray.judge.oracle import Checksums, Observed, Oracle, Outputs
 from cuco_ray.model.job import Job
 
 STALL_STEPS = 50  # baseline steps, on top of judge.stall_seconds

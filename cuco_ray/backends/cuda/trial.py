@@ -8,8 +8,8 @@ from cuco_ray.backends.cuda.bank import Shelves
 from cuco_ray.backends.cuda.group import Group
 from cuco_ray.backends.cuda.team import Team
 from cuco_ray.backends.cuda.trouble import Trouble
-from cuco_ray.backends.judge.oracle import compare_bits
-from cuco_ray.backends.judge.statistics import paired
+from cuco_ray.judge.oracle import compare_bits
+from cuco_ray.judge.statistics import paired
 from cuco_ray.model.job import Job
 from cuco_ray.model.verdict import ShapeTime
 

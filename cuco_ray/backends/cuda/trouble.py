@@ -1,6 +1,6 @@
 """Why a runner could not go on."""
 
-from cuco_ray.backends.judge.finding import Finding
+from cuco_ray.judge.finding import Finding
 from cuco_ray.model.verdict import Verdict
 
 MACHINE = "machine"

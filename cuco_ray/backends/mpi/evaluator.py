@@ -4,10 +4,10 @@ import time
 
 from cuco_ray.backends.cuda import devices, toolchain
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.judge import statistics
 from cuco_ray.backends.mpi.launch import run_program
 from cuco_ray.backends.mpi.output import reported_microseconds
 from cuco_ray.errors import BaselineError, SetupError
+from cuco_ray.judge import statistics
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.verdict import Depth, Verdict

@@ -8,9 +8,9 @@ from cuco_ray.backends import cache, process
 from cuco_ray.backends.building import Uncached, cached
 from cuco_ray.backends.cuda import imports
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.judge.compile_errors import first_errors
 from cuco_ray.backends.sim import toolchain
 from cuco_ray.backends.sim.rewrite import to_cpp
+from cuco_ray.judge.compile_errors import first_errors
 from cuco_ray.model.job import Job
 from cuco_ray.model.source import code_only, line_at
 from cuco_ray.model.verdict import Verdict

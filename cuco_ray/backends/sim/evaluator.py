@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.judge.finding import Finding
-from cuco_ray.backends.judge.statistics import combined
 from cuco_ray.backends.sim.compiler import unsupported
 from cuco_ray.backends.sim.machine import ARCH, Machine
 from cuco_ray.backends.sim.schedule import LONG_RUN_SMS, Schedule, long_run, quick, thorough
 from cuco_ray.backends.sim.trial import MAX_BYTES_PER_RANK, Result, Trial
 from cuco_ray.errors import BaselineError, InputError
+from cuco_ray.judge.finding import Finding
+from cuco_ray.judge.statistics import combined
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.verdict import Depth, ShapeTime, Verdict

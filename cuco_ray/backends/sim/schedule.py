@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from cuco_ray.backends.judge.cases import Case, CaseMaker
+from cuco_ray.judge.cases import Case, CaseMaker
 from cuco_ray.model.job import Job
 
 LONG_RUN_SMS = 2

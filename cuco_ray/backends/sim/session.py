@@ -13,12 +13,12 @@ import numpy as np
 
 from cuco_ray.backends import process
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.judge.cases import POISONS, Case, Tensors
-from cuco_ray.backends.judge.finding import Finding
 from cuco_ray.backends.sim import toolchain
 from cuco_ray.backends.sim.lines import name_lines
 from cuco_ray.backends.sim.machine import Machine
 from cuco_ray.backends.sim.schedule import Step
+from cuco_ray.judge.cases import POISONS, Case, Tensors
+from cuco_ray.judge.finding import Finding
 from cuco_ray.model.job import Job
 
 # The limit on work decides, since it is the same on every machine. The clock only ends a process that is stuck.

@@ -56,7 +56,7 @@ def _prepare(_cache_root: Path, search_path: str | None) -> Toolchain:
     if compiler is None or sys.platform != "linux":
         raise SetupError("The simulator needs Linux and g++ 11 or later. Install it, as with `apt install g++`.")
     real = Path(compiler).resolve()
-    identity = [f"{real} {real.stat().st_mtime_ns} {HERE}", cache.folder_digest(HERE / "include")]
+    identity = [f"{real} {real.stat().st_mtime_ns}", cache.folder_digest(HERE / "include")]
 
     def build(folder: Path, *arguments: str | Path) -> None:
         done = process.run([compiler, f"-I{HERE / 'include'}", *arguments], seconds=900, cwd=folder)
@@ -90,7 +90,7 @@ def _prepare(_cache_root: Path, search_path: str | None) -> Toolchain:
         with ThreadPoolExecutor() as pool:
             runtime = pool.submit(cache.entry, "sim-runtime", runtime_key, fill_runtime)
             stand_ins = cache.entry(
-                "sim-headers", cache.digest([*identity, *KERNEL_FLAGS, _EMPTY_HEADERS]), fill_stand_ins
+                "sim-headers", cache.digest([*identity, str(HERE), *KERNEL_FLAGS, _EMPTY_HEADERS]), fill_stand_ins
             )
             return Toolchain(
                 compiler, runtime.result() / "simulator", stand_ins, cache.entry("sim-parts", parts_key, fill_parts)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.judge.cases import Case, CaseMaker
-from cuco_ray.backends.judge.finding import Finding
-from cuco_ray.backends.judge.oracle import Observed, Oracle, Outputs, compare_bits
 from cuco_ray.backends.sim.machine import Machine
 from cuco_ray.backends.sim.schedule import Schedule, Step
 from cuco_ray.backends.sim.session import Outcome, poison_of, simulate
 from cuco_ray.errors import BaselineError
+from cuco_ray.judge.cases import Case, CaseMaker
+from cuco_ray.judge.finding import Finding
+from cuco_ray.judge.oracle import Observed, Oracle, Outputs, compare_bits
 from cuco_ray.model.job import Job
 from cuco_ray.model.workload import Range
 from cuco_ray.wording import count

@@ -6,8 +6,8 @@ import pytest
 
 from cuco_ray.search.protocols import Prompt, PromptRefused
 from cuco_ray.search.slow_path.declaration import read_declaration
-from tests.backends.llm.real import serving
-from tests.backends.llm.test_servers import use
+from tests.llm.real import serving
+from tests.llm.test_servers import use
 from tests.search.slow_path.world import World
 
 SERVER, MODEL = os.environ.get("CUCO_RAY_TEST_LLAMA_SERVER"), os.environ.get("CUCO_RAY_TEST_GGUF")

@@ -2,10 +2,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from cuco_ray.backends.judge.arrays import decode, encode
-from cuco_ray.backends.judge.cases import POISONS, CaseMaker
-from cuco_ray.backends.judge.oracle import Observed, Oracle, compare_bits
 from cuco_ray.errors import InputError
+from cuco_ray.judge.arrays import decode, encode
+from cuco_ray.judge.cases import POISONS, CaseMaker
+from cuco_ray.judge.oracle import Observed, Oracle, compare_bits
 from cuco_ray.model.workload import InputSpec, OutputSpec, Range, Workload
 
 DOUBLES = "def reference(xp, inputs, dims):\n    return [{'y': 2 * rank['x']} for rank in inputs]\n"

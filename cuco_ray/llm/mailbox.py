@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from cuco_ray.backends.llm.replies import make_reply
 from cuco_ray.errors import SetupError
+from cuco_ray.llm.replies import make_reply
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.reading.text import read_text

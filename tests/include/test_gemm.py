@@ -73,7 +73,7 @@ def test_the_simulator_sees_a_wait_missing_from_an_epilogue(name, statement):
 
 
 def test_the_manual_s_example_is_accepted():
-    manual = (Path(__file__).parents[3] / "docs" / "gemm.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "gemm.md").read_text()
     example = manual.split("```cuda\n")[1].split("```")[0]
     with Cascade(job(workloads.load("gemm_allgather"), "sim", "sim")) as cascade:
         verdict = cascade.judge(example, "quick")

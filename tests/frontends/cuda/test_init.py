@@ -7,7 +7,7 @@ import cuco_ray
 from cuco_ray import api, config, jobs, workloads
 from cuco_ray.errors import InputError
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SOURCES = Path(__file__).with_name("sources")
 MY_CODE = ROOT / "examples" / "own_workload" / "my_code.cu"
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from cuco_ray.backends.llm import open_source
 from cuco_ray.errors import InputError, SetupError
+from cuco_ray.llm import open_source
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.search.protocols import Prompt, Reply, ReplyPending
 from tests.llm_server import harmless_edit

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 
-from cuco_ray.backends.judge.arrays import Array, anywhere, checksum, decode
-from cuco_ray.backends.judge.cases import Case, Tensors
-from cuco_ray.backends.judge.diagnosis import Comparison
-from cuco_ray.backends.judge.finding import Finding
-from cuco_ray.backends.judge.reference import Reference
+from cuco_ray.judge.arrays import Array, anywhere, checksum, decode
+from cuco_ray.judge.cases import Case, Tensors
+from cuco_ray.judge.diagnosis import Comparison
+from cuco_ray.judge.finding import Finding
+from cuco_ray.judge.reference import Reference
 from cuco_ray.model.dtypes import is_float
 from cuco_ray.model.workload import OutputSpec, Workload
 

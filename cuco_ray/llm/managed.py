@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from cuco_ray.backends.llm.servers import Servers
 from cuco_ray.backends.process import clean_environment, kill_group, tethered
 from cuco_ray.errors import SetupError
+from cuco_ray.llm.servers import Servers
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.search.protocols import Prompt, Reply

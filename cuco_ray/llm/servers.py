@@ -7,9 +7,9 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-from cuco_ray.backends.llm.replica import Rejected, Replica, Unavailable, Unreachable
-from cuco_ray.backends.llm.replies import make_reply
 from cuco_ray.errors import SetupError
+from cuco_ray.llm.replica import Rejected, Replica, Unavailable, Unreachable
+from cuco_ray.llm.replies import make_reply
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.reading.text import suggestion

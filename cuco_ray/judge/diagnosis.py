@@ -6,8 +6,8 @@ from types import ModuleType
 
 import numpy as np
 
-from cuco_ray.backends.judge.arrays import Array, count, decode
-from cuco_ray.backends.judge.finding import Finding
+from cuco_ray.judge.arrays import Array, count, decode
+from cuco_ray.judge.finding import Finding
 from cuco_ray.model.dtypes import ITEM_SIZES, is_float
 from cuco_ray.model.workload import OutputSpec
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Protocol
 
-from cuco_ray.backends.llm.mailbox import Mailbox
-from cuco_ray.backends.llm.replay import Recording, Replay
+from cuco_ray.llm.mailbox import Mailbox
+from cuco_ray.llm.replay import Recording, Replay
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.search.protocols import LanguageModel
@@ -27,7 +27,7 @@ def open_source(settings: LlmSettings, *, recording: Recording = ()) -> Source |
     if settings.kind == "replay":
         return Replay(recording, settings)
     # These import openai, which takes a second.
-    from cuco_ray.backends.llm.managed import ManagedVllm
-    from cuco_ray.backends.llm.servers import Servers
+    from cuco_ray.llm.managed import ManagedVllm
+    from cuco_ray.llm.servers import Servers
 
     return ManagedVllm(settings) if settings.kind == "vllm" else Servers(settings)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from cuco_ray.backends.judge.arrays import Array, encode
-from cuco_ray.backends.judge.reference import Reference
+from cuco_ray.judge.arrays import Array, encode
+from cuco_ray.judge.reference import Reference
 from cuco_ray.model.dtypes import is_float
 from cuco_ray.model.workload import Dims, InputSpec, Range, Workload
 

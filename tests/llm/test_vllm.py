@@ -1,6 +1,6 @@
 """Opt-in: real vLLM checks our arguments and requests. It needs no GPU, since nothing is generated.
 
-CUCO_RAY_TEST_VLLM=/path/to/venv/bin/vllm pytest tests/backends/llm/test_vllm.py
+CUCO_RAY_TEST_VLLM=/path/to/venv/bin/vllm pytest tests/llm/test_vllm.py
 """
 
 import json
@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from cuco_ray.backends.llm.managed import serve_arguments
+from cuco_ray.llm.managed import serve_arguments
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.search.protocols import Prompt, PromptRefused
-from tests.backends.llm.real import serving
-from tests.backends.llm.test_servers import use
+from tests.llm.real import serving
+from tests.llm.test_servers import use
 from tests.llm_server import LlmServer, Response, scripted
 from tests.search.slow_path.world import World
 

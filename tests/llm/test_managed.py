@@ -9,8 +9,8 @@ import pytest
 
 from cuco_ray.errors import SetupError
 from tests import llm_server
-from tests.backends.llm.test_servers import use
 from tests.backends.test_process import ends
+from tests.llm.test_servers import use
 from tests.search.slow_path.world import World
 
 STAND_IN = {"command": [sys.executable, llm_server.__file__]}
@@ -52,7 +52,7 @@ def assert_gone(processes):
 def test_the_server_dies_with_a_killed_parent():
     script = f"""
 import asyncio
-from cuco_ray.backends.llm import open_source
+from cuco_ray.llm import open_source
 from cuco_ray.model.settings.llm import LlmSettings
 source = open_source(LlmSettings(url="vllm:", vllm={STAND_IN!r}))
 print(asyncio.run(source.start()).models[0], flush=True)

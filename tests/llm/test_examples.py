@@ -4,12 +4,12 @@ import contextlib
 from pathlib import Path
 
 from cuco_ray import config
-from tests.backends.llm.test_managed import STAND_IN
-from tests.backends.llm.test_servers import use
+from tests.llm.test_managed import STAND_IN
+from tests.llm.test_servers import use
 from tests.llm_server import LlmServer
 from tests.search.slow_path.world import World
 
-EXAMPLES = Path(__file__).parents[3] / "examples" / "vllm"
+EXAMPLES = Path(__file__).parents[2] / "examples" / "vllm"
 
 
 def models_used(name, **llm):

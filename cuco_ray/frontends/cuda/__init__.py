@@ -5,8 +5,8 @@ from pathlib import Path
 
 from cuco_ray import workloads
 from cuco_ray.errors import InputError
+from cuco_ray.frontends.cuda.settings import commented_config
 from cuco_ray.model.base import Record
-from cuco_ray.scaffold.settings import commented_config
 
 STARTER = Path(__file__).parent / "starter"
 
@@ -25,7 +25,7 @@ def init_workload(folder: str | os.PathLike[str], *, source: str | os.PathLike[s
             name: workloads.read_source(STARTER / name) for name in ("workload.yaml", "baseline.cu", "reference.py")
         }
     else:
-        from cuco_ray.scaffold.port import port
+        from cuco_ray.frontends.cuda.port import port
 
         files, notes = port(Path(source).expanduser())
     files["config.yaml"] = commented_config()

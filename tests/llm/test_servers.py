@@ -5,8 +5,8 @@ import time
 import pytest
 from pydantic import ValidationError
 
-from cuco_ray.backends.llm import open_source
 from cuco_ray.errors import SetupError
+from cuco_ray.llm import open_source
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.search.protocols import Prompt, PromptRefused
 from tests.llm_server import LlmServer, Response, completion, edit, error

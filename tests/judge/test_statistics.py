@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from cuco_ray.backends.judge.statistics import combined, median_interval, paired
+from cuco_ray.judge.statistics import combined, median_interval, paired
 
 
 @pytest.mark.parametrize("samples", [12, 40, 200])
