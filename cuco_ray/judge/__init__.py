@@ -1,1 +1,3 @@
-"""The parts of judging that the GPU and the simulator share."""
+"""What right and fast mean: the check plan, inputs, comparison and statistics that all back ends share."""
+
+JUDGE_VERSION = 2  # rises when the checks come to reject kernels that the last version accepted

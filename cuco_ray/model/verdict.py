@@ -28,6 +28,8 @@ class Verdict(Record):
     message: str = ""  # what to do about it; for an accepted kernel, what limits its speed
     source_hash: str = ""  # of what ran
     depth: Depth = "quick"
+    judge_version: int = 1  # of the checks behind it; journals of format 1 mean the first
+    verified: bool = False  # it passed the full check, with the simulator's race check of the timed code
     retry: bool = False  # an error of the machine, worth another try
     # None for every failure, and for a correct kernel that could not be timed. With several shapes, geometric means.
     speedup: float | None = None
