@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cuco_ray import workloads
+from cuco_ray import parts, workloads
 from cuco_ray.actors.connection import lone_machine_gpus
 from cuco_ray.config import Config
 from cuco_ray.errors import InputError
@@ -53,6 +53,7 @@ def make_job(
         "backend": backend,
         "shapes": shapes or ("sim" if backend == "sim" else "default",),
         "ranks": ranks or loaded.ranks[0],
+        "parts": parts.installed(),
     }
     return Job(workload=loaded, sms=sms, judge=config.judge, sim=sim, nccl_env=config.cluster.nccl_env, **fields)
 

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from cuco_ray.model.base import Record
 from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.model.settings.sim import SimSettings
@@ -17,3 +19,5 @@ class Job(Record):
     judge: JudgeSettings = JudgeSettings()
     sim: SimSettings = SimSettings()
     nccl_env: dict[str, str] = {}  # such as NCCL_IB_HCA
+    # The headers that the run judges with and an export ships: "cuco_ray/gemm.cuh" to text. Format 1 kept none.
+    parts: dict[str, str] = Field({}, repr=False)
