@@ -18,6 +18,16 @@ ITEM_SIZES = {
     "bool": 1,
 }
 
+# The bits of the significand, with the implied one, and the largest value.
+_FLOATS = {
+    "float64": (53, 1.7976931348623157e308),
+    "float32": (24, 3.4028234663852886e38),
+    "float16": (11, 65504.0),
+    "bfloat16": (8, 3.3895313892515355e38),
+    "float8_e4m3fn": (4, 448.0),
+    "float8_e5m2": (3, 57344.0),
+}
+
 SHORT_FORMS = {
     "float64": ("double", "fp64", "f64"),
     "float32": ("float", "single", "fp32", "f32"),
@@ -41,3 +51,16 @@ SPELLINGS = {name: name for name in ITEM_SIZES} | {form: name for name, forms in
 
 def is_float(dtype: str) -> bool:
     return "float" in dtype
+
+
+def limits(dtype: str) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    if is_float(dtype):
+        return -_FLOATS[dtype][1], _FLOATS[dtype][1]
+    bits = 1 if dtype == "bool" else 8 * ITEM_SIZES[dtype]
+    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.startswith("int") else (0, (1 << bits) - 1)
+
+
+def roundoff(dtype: str) -> float:
+    """The largest relative error of rounding a normal number to `dtype`. 0 for integers."""
+    return 2.0 ** -_FLOATS[dtype][0] if is_float(dtype) else 0.0

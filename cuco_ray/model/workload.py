@@ -41,6 +41,7 @@ class TensorSpec(Record):
 
 class InputSpec(TensorSpec):
     constant: bool = False  # a weight: it changes only before `prepare`
+    range: tuple[float, float] | None = None  # the lowest and highest value that it may hold, inclusive
 
 
 class OutputSpec(TensorSpec):
@@ -49,6 +50,7 @@ class OutputSpec(TensorSpec):
     valid_rows: str | None = None  # the output that holds how many leading rows count
     same_on_all_ranks: bool = False  # bit for bit
     deterministic: bool = False  # the same inputs give the same bits
+    batch_invariant: bool = False  # a row's bits do not depend on the sizes that vary
     error_vs_baseline: float | None = None  # RMS error may be at most this many times the baseline's
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cuco_ray.errors import InputError
-from cuco_ray.model.source import MAX_SOURCE_BYTES, code_only
+from cuco_ray.model.source import MAX_SOURCE_BYTES, code_only, line_at
 from cuco_ray.model.workload import Workload
 from cuco_ray.reading.document import Document, canonical, read_document
 from cuco_ray.reading.text import closest, read_text, similar_file
@@ -17,6 +17,7 @@ from cuco_ray.workloads.manifest import read_manifest
 BUILT_IN = Path(__file__).parent
 MAX_FILES = 64  # seeds, and headers
 
+_UNFILLED = re.compile(r"/\* TODO: ([\w.]+)(?: -- ([^\n]*?))? \*/")  # the name, and why it is unknown
 _MANIFESTS = ("workload.yaml", "workload.yml")
 _REFERENCE_FUNCTIONS = ("reference", "make_inputs", "check")
 
@@ -49,6 +50,20 @@ def placeholder_warning(workload: Workload) -> str:
         f"baseline.cu has a placeholder for {names}, and every kernel is built and checked for that value alone. "
         "Put in the real value, remove its TODO, and start a new run."
     )
+
+
+def require_filled(workload: Workload) -> None:
+    """Raise InputError while a line still has a value that `init --from` could not know."""
+    lines = [
+        f"  baseline.cu:{line_at(workload.baseline, mark.start())}: {mark[1]}"
+        + (f" ({mark[2].strip()})" if mark[2] else "")
+        for mark in _UNFILLED.finditer(workload.baseline)
+    ]
+    if lines:
+        raise InputError(
+            f"{workload.name} still has placeholders, so a kernel would be built and checked for values that are not "
+            "yours. Put the real value on each of these lines, and delete its TODO comment:\n" + "\n".join(lines)
+        )
 
 
 def input_files(workload: str | os.PathLike[str] | Workload) -> list[Path]:

@@ -11,9 +11,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
+from cuco_ray.errors import InputError
 from cuco_ray.model import dtypes, expression
 from cuco_ray.model.base import Record
-from cuco_ray.model.workload import Dims, InputSpec, OutputSpec, Range, TensorSpec
+from cuco_ray.model.workload import Dims, InputSpec, OutputSpec, Range, TensorSpec, Workload
 from cuco_ray.reading.document import Document, Where
 from cuco_ray.reading.records import conform, validate
 from cuco_ray.reading.text import suggestion
@@ -84,9 +85,68 @@ def _kernel_fields(manifest: _Manifest, document: Document) -> dict[str, Any]:
     if "sim" not in shapes and largest["default"] > MAX_IMPLIED_SIM_BYTES:
         raise document.error(("shapes",), "has no `sim`. Add a tiny shape of that name, for the simulator.")
     shapes.setdefault("sim", shapes["default"])
+    for name, spec in inputs.items():
+        _check_range(name, spec, document)
     for name, output in outputs.items():
         _check_output(name, output, inputs, outputs, document)
     return {"shapes": shapes, "inputs": inputs, "outputs": outputs}
+
+
+def with_shape(workload: Workload, shape: str) -> tuple[Workload, str]:
+    """A workload that has `shape`, and its name there. Raises InputError.
+
+    `shape` is one of the workload's names, or dimensions such as `tokens=1..512,hidden=64` that replace the default's.
+    """
+    if shape in workload.shapes:
+        return workload, shape
+    if "=" not in shape:
+        raise InputError(f"{workload.name} has no shape {shape!r}. {suggestion(shape, workload.shapes)}")
+    document, default = Document(f"--shape {shape[:80]}"), workload.shapes["default"]
+    given: Shape = {}
+    for part in filter(str.strip, shape.split(",")):
+        key, equals, size = (text.strip() for text in part.partition("="))
+        if not equals:
+            raise document.error((), f"{key[:60]!r} is not NAME=SIZE. Write numbers without commas.")
+        if key not in default:
+            raise document.error((), f"{workload.name} has no dimension {key[:60]!r}. {suggestion(key, default)}")
+        if key in given:
+            raise document.error((key,), "given twice. Keep one.")
+        given[key] = _read_size((key,), size, document)
+    name = ",".join(f"{key}={_written(given[key])}" for key in default if key in given)
+    _check_ranges_are_few(name, default | given, document)
+    # Sizes may suit only some of the rank counts, as 6 rows suit 2 ranks and not 4.
+    refusals = {}
+    for ranks in workload.ranks:
+        try:
+            _check_sizes(name, default | given, ranks, workload.inputs, workload.outputs, document)
+        except InputError as error:
+            refusals[ranks] = error
+    if workload.ranks[0] in refusals:
+        raise refusals[workload.ranks[0]]
+    suited = tuple(ranks for ranks in workload.ranks if ranks not in refusals)
+    return workload.model_copy(update={"shapes": workload.shapes | {name: default | given}, "ranks": suited}), name
+
+
+def _written(size: int | Range) -> str:
+    return f"{size.min}..{size.max}" if isinstance(size, Range) else str(size)
+
+
+def _check_ranges_are_few(name: str, shape: Shape, document: Document) -> None:
+    if sum(isinstance(size, Range) for size in shape.values()) > 4:
+        raise document.error(("shapes", name), "at most 4 dimensions may have a range.")
+
+
+def _check_range(name: str, spec: InputSpec, document: Document) -> None:
+    if spec.range is None:
+        return
+    where, (low, high) = ("inputs", name, "range"), spec.range
+    if low > high:
+        raise document.error(where, f"must be [lowest, highest]. Did you mean [{high:g}, {low:g}]?")
+    least, most = dtypes.limits(spec.dtype)
+    if low < least or high > most:
+        raise document.error(where, f"{spec.dtype} holds only {least:g} to {most:g}.")
+    if not dtypes.is_float(spec.dtype) and (low % 1 or high % 1):
+        raise document.error(where, f"{spec.dtype} takes whole numbers.")
 
 
 def _check_identifier(where: Where, document: Document) -> None:
@@ -132,8 +192,7 @@ def _read_shapes(manifest: _Manifest, document: Document) -> dict[str, Shape]:
         for key in shape.keys() - shapes["default"].keys():
             hint = suggestion(key, shapes["default"])
             raise document.error(("shapes", name, key), f"the default shape has no such dimension. {hint}")
-        if sum(isinstance(size, Range) for size in (shapes["default"] | shape).values()) > 4:
-            raise document.error(("shapes", name), "at most 4 dimensions may have a range.")
+        _check_ranges_are_few(name, shapes["default"] | shape, document)
     return {name: shapes["default"] | shape for name, shape in shapes.items()}
 
 

@@ -268,3 +268,22 @@ def test_what_is_not_a_workload(folder, tmp_path):
     ):
         with pytest.raises(InputError, match=re.escape(cure)):
             workloads.load(wrong)
+
+
+def test_an_input_states_its_range_in_one_line(folder):
+    assert load_with(folder, "inputs.w.range", [0, "1e-3"]).inputs["w"].range == (0, 0.001)
+    for wrong, told in [([1, 0], r"Did you mean \[0, 1\]"), ([0, 500], "holds only -448 to 448"), ([1], "")]:
+        with pytest.raises(InputError, match=rf"workload.yaml:\d+: inputs.x.range.*{told}"):
+            load_with(folder, "inputs.x.range", wrong)
+
+
+def test_a_shape_given_as_dimensions(folder):
+    workload = load_with(folder)
+    assert workloads.with_shape(workload, "sim") == (workload, "sim")
+    changed, name = workloads.with_shape(workload, " h = 16, t=6 ")
+    assert (name, changed.shapes[name], changed.ranks) == ("t=6,h=16", {"t": 6, "h": 16}, (2,))
+    assert workloads.with_shape(workload, "h=16")[0].shapes["h=16"]["t"] == workload.shapes["default"]["t"]
+    refused = {"hh=1": "Did you mean 'h'", "t=3": "not a multiple", "h=1,024": "without commas", "h=x": "number"}
+    for shape, told in (refused | {"smi": "no shape 'smi'", "h=1,h=2": "twice"}).items():
+        with pytest.raises(InputError, match=told):
+            workloads.with_shape(workload, shape)
