@@ -1,6 +1,7 @@
 """g++, and what is built with it once: the runtime, and the stand-ins for CUDA and NCCL as a precompiled header."""
 
 import os
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,15 @@ KERNEL_FLAGS = (
     {"x86_64": "-mtls-dialect=gnu", "aarch64": "-mtls-dialect=trad"}.get(os.uname().machine, "-fPIC"),
 )
 WRAPPED = ("__tls_get_addr", "memcpy", "memmove", "memset", "exit", "__assert_fail")
+
+_RUNTIME_FLAGS = ("-std=c++20", "-O1", "-D__host__=", "-D__device__=")
+_STANDARD_HEADERS = """
+    algorithm array cmath cstdint cstdio cstring deque functional map memory queue set string unordered_map
+    unordered_set utility vector
+"""
+# These files of the runtime are one unit, so that the hooks inline what they call.
+_HOOKS = ("barriers", "clock", "memory", "ordering", "races", "scheduler")
+_ARITHMETIC = ("matrices", "tensor_cores")
 
 # The prelude has all that these would declare.
 _EMPTY_HEADERS = """
@@ -56,7 +66,8 @@ def _prepare(_cache_root: Path, search_path: str | None) -> Toolchain:
     if compiler is None or sys.platform != "linux":
         raise SetupError("The simulator needs Linux and g++ 11 or later. Install it, as with `apt install g++`.")
     real = Path(compiler).resolve()
-    identity = [f"{real} {real.stat().st_mtime_ns}", cache.folder_digest(HERE / "include")]
+    version = f"{real} {real.stat().st_mtime_ns}"
+    identity = [version, cache.folder_digest(HERE / "include")]
 
     def build(folder: Path, *arguments: str | Path) -> None:
         done = process.run([compiler, f"-I{HERE / 'include'}", *arguments], seconds=900, cwd=folder)
@@ -65,13 +76,27 @@ def _prepare(_cache_root: Path, search_path: str | None) -> Toolchain:
                 f"The simulator does not build with {real}; it needs g++ 11 or later.\n{done.output[-3000:]}"
             )
 
+    def fill_standard(folder: Path) -> None:
+        (folder / "standard.h").write_text("".join(f"#include <{name}>\n" for name in _STANDARD_HEADERS.split()))
+        build(folder, *_RUNTIME_FLAGS, "-x", "c++-header", "standard.h")
+
     def fill_runtime(folder: Path) -> None:
-        _write_empty_headers(folder)
-        # As one unit, the hooks inline what they call, and the standard library is read once.
-        sources = sorted((HERE / "runtime").glob("*.cpp"))
-        (folder / "all.cpp").write_text("".join(f"#include <{path.name}>\n" for path in sources))
-        includes = ["-I.", f"-I{HERE / 'runtime'}", f"-I{cache.INCLUDE}", "-D__host__=", "-D__device__="]
-        build(folder, "-std=c++20", "-O2", *includes, "all.cpp", "-rdynamic", "-ldl", "-o", "simulator")
+        standard = cache.entry(
+            "sim-standard", cache.digest([version, *_RUNTIME_FLAGS, _STANDARD_HEADERS]), fill_standard
+        )
+
+        def unit(sources: list[Path]) -> Path:
+            def fill(into: Path) -> None:
+                _write_empty_headers(into)
+                (into / "unit.cpp").write_text("".join(f"#include <{path.name}>\n" for path in sources))
+                includes = ["-I.", f"-I{HERE / 'runtime'}", f"-I{cache.INCLUDE}", "-include", standard / "standard.h"]
+                speed = "-O2" if sources[0].stem in (*_HOOKS, *_ARITHMETIC) else "-O1"
+                build(into, *_RUNTIME_FLAGS, speed, *includes, "-c", "unit.cpp")
+
+            return cache.entry("sim-unit", cache.digest([standard.name, *_with_includes(sources)]), fill) / "unit.o"
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            build(folder, *pool.map(unit, _units()), "-rdynamic", "-ldl", "-o", "simulator")
 
     def fill_stand_ins(folder: Path) -> None:
         _write_empty_headers(folder)
@@ -105,3 +130,19 @@ def _write_empty_headers(folder: Path) -> None:
     for name in _EMPTY_HEADERS.split():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
+
+
+def _units() -> list[list[Path]]:
+    sources = sorted((HERE / "runtime").glob("*.cpp"))
+    return [[path for path in sources if path.stem in _HOOKS], *([path] for path in sources if path.stem not in _HOOKS)]
+
+
+def _with_includes(sources: list[Path]) -> list[str]:
+    """The text of each source and of each of our headers that they include, at any depth."""
+    paths, texts = list(sources), []
+    for path in paths:
+        texts.append(path.read_text())
+        for name in re.findall(r'#include [<"]([^>"]+)', texts[-1]):
+            places = (folder / name for folder in (path.parent, HERE / "include", cache.INCLUDE))
+            paths += [place for place in places if place.is_file() and place not in paths]
+    return texts
