@@ -10,6 +10,7 @@ from cuco_ray.model.places import is_uri
 from cuco_ray.model.settings.cluster import ClusterSettings
 from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.model.settings.llm import LlmSettings
+from cuco_ray.model.settings.sandbox import SandboxSettings
 from cuco_ray.model.settings.search import SearchSettings
 from cuco_ray.model.settings.sim import SimSettings
 from cuco_ray.reading.document import Document, read_document
@@ -22,6 +23,7 @@ class Config(Record):
     cluster: ClusterSettings = ClusterSettings()
     judge: JudgeSettings = JudgeSettings()
     sim: SimSettings = SimSettings()
+    sandbox: SandboxSettings = SandboxSettings()
 
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config | None

@@ -53,6 +53,7 @@ def make_job(
         "backend": backend,
         "shapes": shapes or ("sim" if backend == "sim" else "default",),
         "ranks": ranks or loaded.ranks[0],
+        "sandbox": config.sandbox,
         "parts": parts.installed(),
     }
     return Job(workload=loaded, sms=sms, judge=config.judge, sim=sim, nccl_env=config.cluster.nccl_env, **fields)

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from cuco_ray.model.base import Record
 from cuco_ray.model.settings.judge import JudgeSettings
+from cuco_ray.model.settings.sandbox import SandboxSettings
 from cuco_ray.model.settings.sim import SimSettings
 from cuco_ray.model.workload import Workload
 
@@ -18,6 +19,7 @@ class Job(Record):
     sms: int | None = None  # a budget per rank
     judge: JudgeSettings = JudgeSettings()
     sim: SimSettings = SimSettings()
+    sandbox: SandboxSettings = SandboxSettings()
     nccl_env: dict[str, str] = {}  # such as NCCL_IB_HCA
     # The headers that the run judges with and an export ships: "cuco_ray/gemm.cuh" to text. Format 1 kept none.
     parts: dict[str, str] = Field({}, repr=False)
