@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from cuco_ray.search.fast_path.syntax import Assignment, Function, Program, Site, Syntax
+from cuco_ray.frontends.cuda.syntax import Assignment, Function, Program, Site, Syntax
 
 _MAX_DEPTH = 16
 

@@ -7,7 +7,7 @@ from cuco_ray import templating, workloads
 from cuco_ray.errors import InputError
 from cuco_ray.frontends.cuda.signature import Signature
 from cuco_ray.frontends.cuda.step import find_step
-from cuco_ray.search.fast_path.syntax import Program
+from cuco_ray.frontends.cuda.syntax import Program
 from cuco_ray.workloads import includes
 
 _TEMPLATES = templating.environment(Path(__file__).with_name("templates"))

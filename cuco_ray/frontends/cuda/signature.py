@@ -5,12 +5,12 @@ import keyword
 import re
 from dataclasses import dataclass
 
+from cuco_ray.frontends.cuda.dataflow import Event, arguments_of
 from cuco_ray.frontends.cuda.pointers import is_bare
 from cuco_ray.frontends.cuda.sizes import Sizes, elements
 from cuco_ray.frontends.cuda.step import Step
+from cuco_ray.frontends.cuda.syntax import Program, Syntax
 from cuco_ray.model import dtypes
-from cuco_ray.search.fast_path.dataflow import Event, arguments_of
-from cuco_ray.search.fast_path.syntax import Program, Syntax
 from cuco_ray.workloads.c_types import dtype_of, is_template_parameter, unaliased
 
 _RANK = re.compile(r"(my|world|tp)?(rank|pe)(id)?")

@@ -4,8 +4,8 @@ import contextlib
 import re
 from collections.abc import Mapping, Sequence
 
+from cuco_ray.frontends.cuda.syntax import Assignment, Function, Program, Site, Syntax
 from cuco_ray.model import dtypes, expression
-from cuco_ray.search.fast_path.syntax import Assignment, Function, Program, Site, Syntax
 from cuco_ray.workloads.c_types import dtype_of
 
 _MAX_DEPTH = 16

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from cuco_ray.search.fast_path.dataflow import Event, Trace
-from cuco_ray.search.fast_path.syntax import Function, Program, Site
+from cuco_ray.frontends.cuda.dataflow import Event, Trace
+from cuco_ray.frontends.cuda.syntax import Function, Program, Site
 
 _SCOPES = ("translation_unit", "declaration_list")
 _SET_UP = re.compile(r"cudaMalloc|ncclMemAlloc|ncclCommInit|MPI_")

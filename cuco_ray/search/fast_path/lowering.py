@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from cuco_ray.frontends.cuda.analysis import analyze
 from cuco_ray.model.base import Record
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
@@ -9,7 +10,6 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.served import Served
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.search import design_space
-from cuco_ray.search.fast_path.analysis import analyze
 from cuco_ray.search.fast_path.repair import Rewriter, diagnosis
 from cuco_ray.search.fast_path.rules import MAILBOX_KIB, Unlowerable, lower_by_rules, with_headers
 from cuco_ray.search.protocols import Judge, LanguageModel

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from cuco_ray.frontends.cuda.analysis import analyze, indirect_uses, pasted_uses
+from cuco_ray.frontends.cuda.syntax import Program
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -10,10 +12,8 @@ from cuco_ray.model.source import read_directive
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.search import blocks
 from cuco_ray.search.design_space import conservative
-from cuco_ray.search.fast_path.analysis import analyze, indirect_uses, pasted_uses
 from cuco_ray.search.fast_path.rendering import render
 from cuco_ray.search.fast_path.rules import with_evolve_block, with_headers
-from cuco_ray.search.fast_path.syntax import Program
 from cuco_ray.search.protocols import Judge, LanguageModel, Prompt, PromptRefused, Reply
 from cuco_ray.search.slow_path.edits import ReplyError, apply_reply
 from cuco_ray.search.slow_path.prompts import Prompter, editable

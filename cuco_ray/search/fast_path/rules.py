@@ -3,17 +3,17 @@
 import re
 from collections.abc import Iterator
 
+from cuco_ray.frontends.cuda.analysis import indirect_uses, pasted_uses
+from cuco_ray.frontends.cuda.dataflow import Trace, arguments_of, operation_of
+from cuco_ray.frontends.cuda.operations import GROUP_METHODS, OPERATIONS
+from cuco_ray.frontends.cuda.rank_flow import RankFlow
+from cuco_ray.frontends.cuda.syntax import Function, Program, Site, Syntax
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.source import code_only, read_directive, with_directive
 from cuco_ray.model.workload import Workload
 from cuco_ray.search import blocks
 from cuco_ray.search.design_space import conservative
-from cuco_ray.search.fast_path.analysis import indirect_uses, pasted_uses
-from cuco_ray.search.fast_path.dataflow import Trace, arguments_of, operation_of
-from cuco_ray.search.fast_path.operations import GROUP_METHODS, OPERATIONS
-from cuco_ray.search.fast_path.rank_flow import RankFlow
 from cuco_ray.search.fast_path.rendering import render
-from cuco_ray.search.fast_path.syntax import Function, Program, Site, Syntax
 
 Edit = tuple[int, int, str]  # source[start:end] becomes the text
 

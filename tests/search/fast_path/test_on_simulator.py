@@ -8,7 +8,8 @@ from cuco_ray import workloads
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.backends.cuda.compiler import compile_kernel
 from cuco_ray.backends.interface import Build
-from cuco_ray.search.fast_path import analyze, lower
+from cuco_ray.frontends.cuda.analysis import analyze
+from cuco_ray.search.fast_path import lower
 from cuco_ray.search.fast_path.rules import lower_by_rules
 from tests.search.fast_path import trials
 

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuco_ray import workloads
+from cuco_ray.frontends.cuda.analysis import analyze
 from cuco_ray.model import legality
 from cuco_ray.model.source import read_directive, read_knobs
 from cuco_ray.search import blocks
-from cuco_ray.search.fast_path import analyze
 from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules
 from tests.search.fast_path.trials import EXAMPLES, HERE
 

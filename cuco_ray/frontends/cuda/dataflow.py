@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cuco_ray.search.fast_path.operations import OPERATIONS
-from cuco_ray.search.fast_path.syntax import Assignment, Function, Program, Site, Syntax
+from cuco_ray.frontends.cuda.operations import OPERATIONS
+from cuco_ray.frontends.cuda.syntax import Assignment, Function, Program, Site, Syntax
 
 MAX_DEPTH = 12  # of helpers within helpers, and of an expression
 MAX_STEPS = 20_000  # followed inside helpers; past that, each function is still read once on its own

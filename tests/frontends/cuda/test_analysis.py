@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cuco_ray.search.fast_path import analyze
+from cuco_ray.frontends.cuda.analysis import analyze
 from tests.search.fast_path.trials import EXAMPLES, HERE
 
 RING = r"""#include <nccl.h>

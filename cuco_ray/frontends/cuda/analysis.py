@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from cuco_ray.frontends.cuda.dataflow import Event, Trace, arguments_of, neighbours, operation_of
+from cuco_ray.frontends.cuda.operations import OPERATIONS
+from cuco_ray.frontends.cuda.syntax import Function, Program, Site, Syntax, as_term
 from cuco_ray.model.base import Record
-from cuco_ray.search.fast_path.dataflow import Event, Trace, arguments_of, neighbours, operation_of
-from cuco_ray.search.fast_path.operations import OPERATIONS
-from cuco_ray.search.fast_path.syntax import Function, Program, Site, Syntax, as_term
 
 MAX_TRACED_CALLS = 300  # the search for producers and consumers is quadratic
 MAX_PASTES = 10_000  # followed through macros

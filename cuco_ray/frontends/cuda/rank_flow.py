@@ -8,8 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from cuco_ray.frontends.cuda.syntax import Assignment, Function, Program, Site, Syntax
 from cuco_ray.model.source import code_only
-from cuco_ray.search.fast_path.syntax import Assignment, Function, Program, Site, Syntax
 
 Variable = tuple[Function | None, str]  # no function for a member, a global or a function's result
 
