@@ -30,7 +30,7 @@ def encode(xp: ModuleType, values: Array, dtype: str) -> Array:
         positive = positive[np.isfinite(positive)]
         midpoints = xp.asarray((positive[1:] + positive[:-1]) / 2)
         flat = flat.astype(xp.float32, copy=False)
-        return (xp.searchsorted(midpoints, xp.abs(flat)) + 128 * (flat < 0)).astype(xp.uint8)
+        return (xp.searchsorted(midpoints, xp.abs(flat)) + 128 * xp.signbit(flat)).astype(xp.uint8)
     return flat.astype(dtype).view(xp.uint8)
 
 
@@ -41,6 +41,15 @@ def anywhere(mask: Array) -> bool:
 
 def count(mask: Array) -> int:
     return int(mask.astype("int64").sum()) if anywhere(mask) else 0
+
+
+def on_cpu(xp: ModuleType, values: Array) -> Array:
+    return values if xp is np else values.get()
+
+
+def sample(xp: ModuleType, flat: Array, most: int = 8192) -> Array:
+    """Evenly spaced values, on the CPU. An odd stride keeps them out of one column."""
+    return on_cpu(xp, xp.ascontiguousarray(flat[:: flat.size // most | 1]))
 
 
 def checksum(xp: ModuleType, raw: Array) -> int:

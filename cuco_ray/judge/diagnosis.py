@@ -6,8 +6,9 @@ from types import ModuleType
 
 import numpy as np
 
-from cuco_ray.judge.arrays import Array, count, decode
+from cuco_ray.judge.arrays import Array, count, decode, on_cpu, sample
 from cuco_ray.judge.finding import Finding
+from cuco_ray.judge.tolerance import Tolerance
 from cuco_ray.model.dtypes import ITEM_SIZES, is_float
 from cuco_ray.model.workload import OutputSpec
 
@@ -32,6 +33,7 @@ class Comparison:
     shape: tuple[int, ...]
     raw: Array
     expected: Array | None  # flat. Without it, values need only be finite
+    tolerance: Tolerance
 
     def explain(self, poison: int | None, neighbours: Callable[[], dict[str, Array]]) -> Finding | None:
         """`neighbours` gives what the steps before ("stale") and after ("overwritten") should produce."""
@@ -44,15 +46,16 @@ class Comparison:
         part = next(part for part, found in zip(parts, counts, strict=True) if found)
         wrong = self._wrong(part, self.expected)
         cause = self._classify(part, wrong, poison, neighbours)
-        places = np.flatnonzero(wrong if self.xp is np else wrong.get())
+        places = np.flatnonzero(on_cpu(self.xp, wrong))
         indices = np.unravel_index(places + part.start, self.shape or (1,))
         region = ", ".join(f"{axis.min()}:{axis.max() + 1}" for axis in indices)
         first = f"[{', '.join(str(axis[0]) for axis in indices)}] is {float(self._values(part)[places[0]]):.6g}"
         if self.expected is not None:
             first += f", not {float(self.expected[part][places[0]]):.6g}"
         extent = "within" if sum(map(bool, counts)) == 1 else "the first of them within"
+        why = f" Note that {self.tolerance.why}." if self.tolerance.why else ""
         return Finding(
-            cause, f"{sum(counts)} of {size} values are wrong, {extent} [{region}]; {first}. {_ADVICE[cause]}."
+            cause, f"{sum(counts)} of {size} values are wrong, {extent} [{region}]; {first}. {_ADVICE[cause]}.{why}"
         )
 
     def _bytes(self, part: slice) -> Array:
@@ -63,17 +66,21 @@ class Comparison:
         return decode(self.xp, self._bytes(part), self.spec.dtype)
 
     def _wrong(self, part: slice, expected: Array | None) -> Array:
-        xp, values, spec = self.xp, self._values(part), self.spec
+        excused, wrong = self.tolerance.excused, self._differs(part, expected)
+        return wrong if excused is None else wrong & ~excused[part]
+
+    def _differs(self, part: slice, expected: Array | None) -> Array:
+        xp, values, atol, rtol = self.xp, self._values(part), self.tolerance.atol, self.tolerance.rtol
         if expected is None:
             return ~xp.isfinite(values)
         wanted = expected[part]
-        if not is_float(spec.dtype):
-            if not (spec.rtol or spec.atol):
+        if not is_float(self.spec.dtype):
+            if not (rtol or atol):
                 return values != wanted
             values, wanted = values.astype(xp.float64), wanted.astype(xp.float64)
         with np.errstate(all="ignore"):
             # "Not within" rather than "beyond", so that NaN fails.
-            return ~(xp.abs(values - wanted) <= spec.atol + spec.rtol * xp.abs(wanted))
+            return ~(xp.abs(values - wanted) <= atol + rtol * xp.abs(wanted))
 
     def _classify(
         self, part: slice, wrong: Array, poison: int | None, neighbours: Callable[[], dict[str, Array]]
@@ -94,6 +101,11 @@ class Comparison:
         if is_float(self.spec.dtype):
             wanted = self.expected[part]
             with np.errstate(all="ignore"):
-                if mostly(xp.abs(values - wanted) <= 0.1 * (xp.abs(wanted) + xp.abs(wanted).mean())):
-                    return "imprecise"
+                # A median, since a few large values would make any error in the others look small.
+                typical = float(np.nanmedian(np.abs(sample(xp, wanted))))
+                near = xp.abs(values - wanted) <= 0.1 * (xp.abs(wanted) + typical)
+            # The first is the one that the message quotes.
+            first = int(np.flatnonzero(on_cpu(xp, wrong))[0])
+            if mostly(near & (values != 0)) and near[first] and 10 * count(wrong & ~near) <= count(wrong):
+                return "imprecise"
         return "wrong values"

@@ -1,16 +1,23 @@
 """Knows what a step should produce. It lives in the evaluator, never beside a kernel."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 
-from cuco_ray.judge.arrays import Array, anywhere, checksum, decode
+import numpy as np
+
+from cuco_ray.errors import BaselineError, InputError
+from cuco_ray.judge.arrays import Array, anywhere, checksum, count, decode
 from cuco_ray.judge.cases import Case, Tensors
 from cuco_ray.judge.diagnosis import Comparison
 from cuco_ray.judge.finding import Finding
+from cuco_ray.judge.invariance import compare_rows
+from cuco_ray.judge.plan import Values
 from cuco_ray.judge.reference import Reference
+from cuco_ray.judge.tolerance import Tolerance, Tolerances
 from cuco_ray.model.dtypes import is_float
 from cuco_ray.model.workload import OutputSpec, Workload
 
@@ -20,6 +27,8 @@ Checksums = dict[tuple[int, str], int]  # (rank, output): checksum
 # With fewer values, the RMS errors of two honest kernels often differ by half. A shape that varies has larger steps.
 STEADY_VALUES = 4096
 
+_RANGE = "give that input a `range: [low, high]` in workload.yaml"
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -28,27 +37,44 @@ class Observed:
     case: Case
     outputs: Outputs
     poison: int | None = None  # the byte that filled the outputs before it
-    baseline: Outputs | None = None  # for the same case; needed when the oracle `needs_baseline`
+    baseline: Outputs | None = None  # for the same case; needed when the oracle `wants_baseline`
     previous: Case | None = None  # these two only sharpen the diagnosis
     following: Case | None = None
 
 
 class Oracle:
+    """For one run of one check: it must see the steps in order."""
+
     def __init__(self, workload: Workload, xp: ModuleType) -> None:
         self._workload, self._xp = workload, xp
         self._reference = Reference(workload)
-        self._baseline_is_reference = not (self._reference.has("reference") or self._reference.has("check"))
+        self._baseline_is_reference = not self._reference.has("reference")
+        self._tolerances = Tolerances(workload, xp)
+        self._whole: dict[str, tuple[Case, dict[int, Array]]] = {}  # batch-invariant outputs of the last uncut case
+        self._notes: dict[str, None] = {}
+        self._tried_zeros = False
 
     @property
     def needs_baseline(self) -> bool:
+        """In every step."""
         relative = any(spec.error_vs_baseline is not None for spec in self._workload.outputs.values())
         return self._baseline_is_reference or relative
+
+    def wants_baseline(self, case: Case) -> bool:
+        return self.needs_baseline or case.draw.values is not Values.PLAIN
+
+    @property
+    def notes(self) -> list[str]:
+        """Where the check was empty, or had to be tightened. They belong in the verdict's `checks`."""
+        return [*self._tolerances.notes.values(), *self._notes]
 
     def compare(self, step: Observed) -> Finding | None:
         for rank in step.outputs:
             if finding := self._compare_rank(step, rank):
-                return finding
-        return None
+                if step.case.draw.values is Values.PLAIN:
+                    return finding
+                return Finding(finding.cause, f"{finding.message} If an input never holds such values, {_RANGE}.")
+        return self._compare_rows(step)
 
     def checksums(self, step: Observed) -> Checksums:
         """Of the outputs that must repeat bit for bit. `compare_bits` judges them."""
@@ -71,11 +97,72 @@ class Oracle:
             expected = self._expected(step, rank, name)
             if expected is not None and expected.size * spec.bytes(case.dims) < raw.size * math.prod(shape):
                 return Finding("wrong values", f"rank {rank}: {spec.valid_rows} is {rows}, which is too many.")
-            comparison = Comparison(self._xp, spec, shape, raw, expected)
-            finding = comparison.explain(step.poison, partial(self._neighbours, step, rank, name))
-            if finding := finding or self._compare_error(step, rank, name, expected):
+            if finding := self._compare_values(step, rank, name, raw, expected):
                 return finding.during(f"rank {rank}, {name}")
-        return self._run_check(case, rank, outputs)
+        return self._compare_by_check(step, rank)
+
+    def _compare_values(
+        self, step: Observed, rank: int, name: str, raw: Array, expected: Array | None
+    ) -> Finding | None:
+        case, spec = step.case, self._workload.outputs[name]
+        if case.expected and (more := case.expected[rank].get(f"{name}.atol")):
+            spec = spec.model_copy(update={"atol": spec.atol + more})
+        plain, tolerance = case.draw.values is Values.PLAIN, Tolerance(spec.atol, spec.rtol)
+        if expected is not None:
+            theirs = None if plain or step.baseline is None else self._values(case, step.baseline[rank], name)
+            tolerance = self._tolerances.of(case, rank, name, spec, expected, theirs)
+        if case.draw.values is Values.NUDGED or (expected is None and not plain):
+            return None
+        comparison = Comparison(self._xp, spec, spec.dimensions(case.dims), raw, expected, tolerance)
+        finding = comparison.explain(step.poison, partial(self._neighbours, step, rank, name))
+        if not plain:
+            return finding
+        if finding and self._baseline_is_reference and finding.cause != "unwritten":
+            if lost := count(~self._xp.isfinite(expected)):
+                raise BaselineError(
+                    f"The baseline of {self._workload.name} itself gives NaN or infinity on random inputs, in {lost} "
+                    f"values of {name} on rank {rank}. If an input has a domain, as a variance is never negative, "
+                    f"{_RANGE}, or draw it in make_inputs."
+                )
+            if self._reference.has("check"):
+                hint = f"If {name} has several right values, define a `reference` in reference.py that leaves it out."
+                return Finding(finding.cause, f"{finding.message} The baseline gave the expected values. {hint}")
+        return finding or self._compare_error(step, rank, name, expected)
+
+    def _compare_by_check(self, step: Observed, rank: int) -> Finding | None:
+        if not self._reference.has("check") or step.case.draw.values is Values.NUDGED:
+            return None
+        case, outputs = step.case, step.outputs[rank]
+        if case.draw.values is not Values.PLAIN:
+            # It was written for plain values, so here it counts only if it passes the baseline.
+            with contextlib.suppress(InputError), np.errstate(all="ignore"):
+                if step.baseline is not None and not self._run_check(case, rank, step.baseline[rank]):
+                    return self._run_check(case, rank, outputs)
+            return None
+        finding = self._run_check(case, rank, outputs)
+        if not finding and not self._tried_zeros:
+            self._tried_zeros = True
+            for name, _ in self._outputs_of(case, rank):
+                if self._expected(step, rank, name) is None and anywhere(self._valid_bytes(case, outputs, name)):
+                    with contextlib.suppress(InputError), np.errstate(all="ignore"):
+                        if not self._run_check(case, rank, {**outputs, name: self._xp.zeros_like(outputs[name])}):
+                            self._notes[f"zeros would pass for {name}, which only `check` judges"] = None
+        return finding
+
+    def _compare_rows(self, step: Observed) -> Finding | None:
+        case = step.case
+        for name, spec in self._workload.outputs.items():
+            if not spec.batch_invariant:
+                continue
+            ranks = [rank for rank in step.outputs if name in dict(self._outputs_of(case, rank))]
+            raws = {rank: step.outputs[rank][name][: spec.bytes(case.dims)].copy() for rank in ranks}
+            if case.draw.cut is None:
+                self._whole[name] = case, raws
+            elif isinstance(result := compare_rows(self._xp, name, spec, self._whole[name], (case, raws)), Finding):
+                return result
+            elif ranks and case.draw.cut[1] and not result:
+                self._notes[f"not checked: batch invariance of {name}, whose rows are not the batch's rows"] = None
+        return None
 
     def _outputs_of(self, case: Case, rank: int) -> Iterator[tuple[str, OutputSpec]]:
         for name, spec in self._workload.outputs.items():
@@ -117,7 +204,9 @@ class Oracle:
 
     def _run_reference(self, case: Case) -> list[Tensors]:
         fault = self._reference.fault
-        results = self._reference.call("reference", self._xp, self._inputs(case), dict(case.dims))
+        plain = case.draw.values is Values.PLAIN
+        with np.errstate(all="ignore"):
+            results = self._reference.call("reference", self._xp, self._inputs(case), dict(case.dims))
         listed = isinstance(results, list | tuple) and all(isinstance(result, dict) for result in results)
         if not listed or len(results) != len(case.inputs):
             raise fault("reference must return a list with one dict of arrays for each rank")
@@ -134,10 +223,11 @@ class Oracle:
                 if values.size != math.prod(shape) and not ragged:
                     raise fault(f"reference gave {name} the shape {values.shape}; workload.yaml says {shape}")
                 if id(result[name]) not in flattened:
-                    if is_float(spec.dtype) and anywhere(~self._xp.isfinite(values)):
-                        raise fault(f"reference gave {name} NaN or infinity; scale the inputs in make_inputs")
+                    if plain and is_float(spec.dtype) and anywhere(~self._xp.isfinite(values)):
+                        raise fault(f"reference gave {name} NaN or infinity. If an input has a domain, {_RANGE}")
                     flattened[id(result[name])] = values.reshape(-1)
                 expected[rank][name] = flattened[id(result[name])]
+                expected[rank][f"{name}.atol"] = float(result.get(f"{name}.atol", 0))  # more, for these inputs
         return expected
 
     def _neighbours(self, step: Observed, rank: int, name: str) -> dict[str, Array]:
@@ -164,8 +254,6 @@ class Oracle:
         return Finding("imprecise", f"the RMS error is {own:.3g}, over {bound:g} times the baseline's {baseline:.3g}.")
 
     def _run_check(self, case: Case, rank: int, outputs: Tensors) -> Finding | None:
-        if not self._reference.has("check"):
-            return None
         arrays = {}
         for name, spec in self._outputs_of(case, rank):
             shape, rows = spec.dimensions(case.dims), self._valid_rows(case, outputs, spec)

@@ -1,10 +1,10 @@
 """Runs a workload's reference.py, and blames its faults on it."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from cuco_ray.errors import InputError
+from cuco_ray.errors import CucoError, InputError
 from cuco_ray.model.workload import Workload
 
 _FILE = "reference.py"
@@ -18,6 +18,11 @@ class Reference:
             text = workload.reference
             self.guarded(lambda: exec(compile(text, _FILE, "exec"), self._names))
 
+    @property
+    def as_made(self) -> Collection[str]:
+        """The inputs that get no special values, since they have a structure that those would break."""
+        return tuple(self._names.get("AS_MADE", ()))
+
     def has(self, function: str) -> bool:
         return callable(self._names.get(function))
 
@@ -27,8 +32,8 @@ class Reference:
     def guarded(self, code: Callable[[], Any]) -> Any:
         try:
             return code()
-        except MemoryError:
-            raise  # the machine's fault, not the file's
+        except (MemoryError, CucoError):
+            raise  # the machine's fault, or one that is explained already
         except Exception as error:
             lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _FILE]
             where = f"line {lines[-1]}: " if lines else ""

@@ -16,7 +16,7 @@ _HARMLESS = re.compile(
     r"""__cuda(GetKernel|P\w+CallConfiguration|(Un)?[rR]egister(FatBinary(End)?|Function|Var)|InitModule)
       | cuda(Get(LastError|ErrorName|ErrorString|Device|DeviceCount|DeviceProperties|SymbolAddress|SymbolSize)
             |PeekAtLastError|DeviceGet\w+|Func\w+|Occupancy\w+|EventElapsedTime|PointerGetAttributes|\w+GetVersion
-            |HostGetDevicePointer|StreamIsCapturing|StreamGet(Flags|Priority))(_v2)?
+            |HostGetDevicePointer|StreamIsCapturing|StreamGet(Flags|Priority)|Profiler(Start|Stop))(_v2)?
       | cuTensorMap\w+
       | nccl(Get(Version|ErrorString|LastError|\w+Pointer)|Comm(Count|CuDevice|UserRank|QueryProperties|GetAsyncError)
             |Team\w+|\w+CreateRequirement|LLA2ACalcSlots|WinGetUserPtr|RedOp\w+)
