@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
-MAX_LENGTH = 200
+MAX_LENGTH = 500
 
 
 def _divide_exactly(a: int, b: int) -> int:

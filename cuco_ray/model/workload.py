@@ -7,7 +7,7 @@ from typing import Literal
 
 from cuco_ray.model import expression
 from cuco_ray.model.base import Record
-from cuco_ray.model.dtypes import ITEM_SIZES
+from cuco_ray.model.dtypes import ITEM_SIZES, roundoff
 
 Dims = Mapping[str, int]  # a value for every dimension, and for `ranks`
 
@@ -52,6 +52,12 @@ class OutputSpec(TensorSpec):
     deterministic: bool = False  # the same inputs give the same bits
     batch_invariant: bool = False  # a row's bits do not depend on the sizes that vary
     error_vs_baseline: float | None = None  # RMS error may be at most this many times the baseline's
+    roundings: dict[str, str] = {}  # dtype: how often a value is rounded to it on its way, as an expression
+
+    def relative_error(self, dims: Dims) -> float:
+        """What the roundings add up to, as independent errors do."""
+        counts = {dtype: expression.evaluate(text, dims) for dtype, text in self.roundings.items()}
+        return math.sqrt(sum(max(count, 0) * roundoff(dtype) ** 2 for dtype, count in counts.items()))
 
 
 class Workload(Record):

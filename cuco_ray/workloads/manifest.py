@@ -89,6 +89,8 @@ def _kernel_fields(manifest: _Manifest, document: Document) -> dict[str, Any]:
         _check_range(name, spec, document)
     for name, output in outputs.items():
         _check_output(name, output, inputs, outputs, document)
+    dims = next(_corners(shapes["default"], manifest.ranks[0]))
+    outputs = {name: _read_roundings(name, output, dims, document) for name, output in outputs.items()}
     return {"shapes": shapes, "inputs": inputs, "outputs": outputs}
 
 
@@ -218,11 +220,7 @@ def _read_size(where: Where, size: Any, document: Document) -> int | Range:
 
 def _read_tensor(where: Where, spec: Spec, manifest: _Manifest, document: Document) -> Spec:
     _check_identifier(where, document)
-    written = re.sub(r"^(torch|numpy|np|cupy|cp|jnp)\.", "", spec.dtype.strip().lower())
-    dtype = dtypes.SPELLINGS.get(written) or dtypes.SPELLINGS.get(written.removesuffix("_t"))
-    if dtype is None:
-        hint = suggestion(written, dtypes.SPELLINGS if written else dtypes.ITEM_SIZES)
-        raise document.error((*where, "dtype"), f"{spec.dtype!r} is unknown. {hint}")
+    dtype = _read_dtype((*where, "dtype"), spec.dtype, document)
     if spec.role is not None and spec.role not in manifest.roles:
         hint = suggestion(spec.role, manifest.roles)
         raise document.error((*where, "role"), f"{spec.role!r} is not under `roles`. {hint}")
@@ -230,6 +228,26 @@ def _read_tensor(where: Where, spec: Spec, manifest: _Manifest, document: Docume
     if len(shape) > 8:
         raise document.error((*where, "shape"), "may have at most 8 dimensions.")
     return spec.model_copy(update={"dtype": dtype, "shape": shape})
+
+
+def _read_dtype(where: Where, text: str, document: Document) -> str:
+    written = re.sub(r"^(torch|numpy|np|cupy|cp|jnp)\.", "", text.strip().lower())
+    dtype = dtypes.SPELLINGS.get(written) or dtypes.SPELLINGS.get(written.removesuffix("_t"))
+    if dtype is None:
+        hint = suggestion(written, dtypes.SPELLINGS if written else dtypes.ITEM_SIZES)
+        raise document.error(where, f"{text!r} is unknown. {hint}")
+    return dtype
+
+
+def _read_roundings(name: str, output: OutputSpec, dims: Dims, document: Document) -> OutputSpec:
+    counts = {}
+    for written, count in output.roundings.items():
+        where = ("outputs", name, "roundings", written)
+        dtype = _read_dtype(where, written, document)
+        if not dtypes.is_float(dtype) or _evaluate(count, dims, where, document) < 1:
+            raise document.error(where, "must name a float type and a count of at least 1, as in {float32: n}.")
+        counts[dtype] = count
+    return output.model_copy(update={"roundings": counts})
 
 
 def _split_at_commas(text: str) -> tuple[str, ...]:

@@ -287,3 +287,11 @@ def test_a_shape_given_as_dimensions(folder):
     for shape, told in (refused | {"smi": "no shape 'smi'", "h=1,h=2": "twice"}).items():
         with pytest.raises(InputError, match=told):
             workloads.with_shape(workload, shape)
+
+
+def test_roundings_give_an_error_that_grows_with_the_sizes(folder):
+    output = load_with(folder, "outputs.y.roundings", {"bf16": 3, "float": "h * ranks"}).outputs["y"]
+    assert output.relative_error({"h": 1 << 31, "ranks": 2}) == 2 * 2**-8
+    for wrong in ({"int8": 1}, {"float32": 0}, {"float32": "hh"}, {"flaot": 1}):
+        with pytest.raises(InputError, match=r"workload.yaml:\d+: outputs.y.roundings"):
+            load_with(folder, "outputs.y.roundings", wrong)

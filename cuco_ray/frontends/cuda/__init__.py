@@ -1,6 +1,7 @@
 """Writing a new workload: a starter, or one made from the user's own NCCL code."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from cuco_ray import workloads
@@ -17,7 +18,13 @@ class NewWorkload(Record):
     notes: tuple[str, ...] = ()  # what was guessed, for the user to check
 
 
-def init_workload(folder: str | os.PathLike[str], *, source: str | os.PathLike[str] | None = None) -> NewWorkload:
+def init_workload(
+    folder: str | os.PathLike[str],
+    *,
+    source: str | os.PathLike[str] | None = None,
+    ranks: int | None = None,
+    defines: Sequence[str] = (),
+) -> NewWorkload:
     """Write a workload and a commented config into `folder`. No file is overwritten. Raises InputError."""
     notes: list[str] = []
     if source is None:
