@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
-MAX_LENGTH = 500
+MAX_LENGTH = 2000
 
 
 def _divide_exactly(a: int, b: int) -> int:
@@ -37,7 +37,7 @@ def _parse(text: str) -> ast.expr:
         raise ValueError(f"an expression may have at most {MAX_LENGTH} characters")
     try:
         return ast.parse(text.strip(), mode="eval").body
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ValueError(f"{text!r} is not an integer expression") from None
 
 
@@ -52,6 +52,8 @@ def evaluate(text: str, names: Mapping[str, int]) -> int:
                 if name not in names:
                     raise ValueError(f"{name!r} is not a dimension; there are {', '.join(names)}")
                 return names[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value(operand)
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
                 return int(_OPERATORS[type(op)](value(left), value(right)))
             case ast.Call(ast.Name(id=name), [a, b], []) if name in _FUNCTIONS:
@@ -62,3 +64,5 @@ def evaluate(text: str, names: Mapping[str, int]) -> int:
         return value(_parse(text))
     except ZeroDivisionError:
         raise ValueError(f"{text!r} divides by zero") from None
+    except RecursionError:
+        raise ValueError(f"{text[:60]!r} is nested too deeply") from None

@@ -8,6 +8,8 @@ from typing import Literal
 from cuco_ray.model import expression
 from cuco_ray.model.base import Record
 from cuco_ray.model.dtypes import ITEM_SIZES, roundoff
+from cuco_ray.model.function import Function
+from cuco_ray.model.graph import StepGraph
 
 Dims = Mapping[str, int]  # a value for every dimension, and for `ranks`
 
@@ -74,6 +76,8 @@ class Workload(Record):
     reference: str | None = None
     seeds: dict[str, str] = {}  # file name: source
     headers: dict[str, str] = {}  # file name: source, for `#include "name"`
+    function: Function | None = None  # the PyTorch step that it was traced from
+    step_graph: StepGraph | None = None
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:

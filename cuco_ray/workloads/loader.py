@@ -3,10 +3,12 @@
 import ast
 import os
 import re
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from cuco_ray.errors import InputError
+from cuco_ray.model.blocks import BlockError, read_blocks
 from cuco_ray.model.source import MAX_SOURCE_BYTES, code_only, line_at
 from cuco_ray.model.workload import Workload
 from cuco_ray.reading.document import Document, canonical, read_document
@@ -18,6 +20,7 @@ BUILT_IN = Path(__file__).parent
 MAX_FILES = 64  # seeds, and headers
 
 _UNFILLED = re.compile(r"/\* TODO: ([\w.]+)(?: -- ([^\n]*?))? \*/")  # the name, and why it is unknown
+_TRACE = "trace.json"  # only a PyTorch workload has one
 _MANIFESTS = ("workload.yaml", "workload.yml")
 _REFERENCE_FUNCTIONS = ("reference", "make_inputs", "check")
 
@@ -31,12 +34,23 @@ def read_source(path: str | os.PathLike[str]) -> str:
     return read_text(Path(path).expanduser(), MAX_SOURCE_BYTES)
 
 
-def load(workload: str | os.PathLike[str] | Workload) -> Workload:
-    """Load a built-in by name, a folder, its workload.yaml, or a standalone MPI program. Raises InputError."""
+def python_step(workload: str | os.PathLike[str]) -> tuple[Path, str] | None:
+    """The file and the function that `FILE.py` or `FILE.py:NAME` means."""
+    found = re.fullmatch(r"(?is)(.*\.py)(?::(\w+))?", str(workload))
+    return (Path(found[1]).expanduser(), found[2] or "step") if found else None
+
+
+def load(workload: str | os.PathLike[str] | Workload, ranks: int | None = None) -> Workload:
+    """Load a built-in by name, a folder, its workload.yaml, a PyTorch step or an MPI program. Raises InputError.
+
+    A PyTorch step is traced for `ranks`, if given.
+    """
     if isinstance(workload, Workload):
         return workload
     path = Path(workload).expanduser()
     try:
+        if step := python_step(workload):
+            return _load_python(*step, ranks)
         entry = _entry(path)
         return _load_folder(entry) if _is_manifest(entry) else _load_program(entry)
     except OSError as error:
@@ -70,11 +84,15 @@ def input_files(workload: str | os.PathLike[str] | Workload) -> list[Path]:
     """The files that `load` reads. Raises InputError."""
     if isinstance(workload, Workload):
         return []
+    if step := python_step(workload):
+        return [step[0]]
     loaded, entry = load(workload), _entry(Path(workload).expanduser())
     folder = entry.parent
     paths: list[Path | None] = [entry, *(folder / name for name in loaded.headers)]
     if _is_manifest(entry):
-        paths += [_find(folder, "baseline.cu"), _find(folder, "reference.py")]
+        paths += [_find(folder, "baseline.cu"), _find(folder, "reference.py"), _find(folder, _TRACE)]
+        if loaded.function:
+            paths += [folder / name for name in (loaded.function.file, *loaded.function.modules)]
         if seeds := _find(folder, "seeds"):
             paths += [seeds / name for name in loaded.seeds | loaded.headers]
     return [path for path in paths if path and path.is_file()]
@@ -117,23 +135,46 @@ def _read_all(folder: Path | None, suffixes: tuple[str, ...]) -> dict[str, str]:
     return {path.name: read_source(path) for path in paths}
 
 
+def _load_python(path: Path, name: str, ranks: int | None) -> Workload:
+    from cuco_ray.frontends.torch import translate
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary) / path.stem  # it names the workload
+        for file, text in translate(path, name, ranks).files.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_text(text, encoding="utf-8")
+        return _load_folder(folder / _MANIFESTS[0])
+
+
 def _load_folder(manifest: Path) -> Workload:
     folder = manifest.parent
     document = read_document(manifest)
     fields = read_manifest(document, default_name=folder.resolve().name)
     baseline, seeds = _find(folder, "baseline.cu") or folder / "baseline.cu", _find(folder, "seeds")
+    if trace := _find(folder, _TRACE):
+        from cuco_ray.frontends.torch.stored import read_trace
+
+        fields |= read_trace(trace)
     workload = Workload(
         **fields,
         baseline=_read_baseline(baseline),
-        reference=_read_reference(folder),
+        reference=None if trace and not _find(folder, "reference.py") else _read_reference(folder),
         seeds=_read_all(seeds, (".cu",)),
         headers=_read_all(seeds, includes.SUFFIXES) | _read_all(folder, includes.SUFFIXES),
     )
-    includes.check_flat(baseline, workload.baseline, workload.headers, folder)
-    for name, seed in workload.seeds.items():
-        includes.check_flat((seeds or folder) / name, seed, workload.headers, folder)
+    sources = {baseline: workload.baseline} | {(seeds or folder) / name: seed for name, seed in workload.seeds.items()}
+    for path, source in sources.items():
+        includes.check_flat(path, source, workload.headers, folder)
+        _check_markers(path, source)
     _check_dtypes(workload, document)
     return workload
+
+
+def _check_markers(path: Path, source: str) -> None:
+    try:
+        read_blocks(source)
+    except BlockError as error:
+        raise InputError(f"{path}:{str(error).removeprefix('line ')}. Markers must pair up, and do not nest.") from None
 
 
 def _check_dtypes(workload: Workload, document: Document) -> None:
@@ -204,6 +245,7 @@ def _load_program(path: Path) -> Workload:
     fields = read_manifest(Document(str(path), {"kind": "mpi"}), default_name=path.stem)
     headers = _headers_beside(source, path.parent)
     includes.check_flat(path, source, headers, path.parent)
+    _check_markers(path, source)
     return Workload(**fields, baseline=source, headers=headers)
 
 

@@ -37,8 +37,8 @@ class _Manifest(Record):
     kind: Literal["kernel", "mpi"] = "kernel"
     ranks: tuple[int, ...] = Field((), max_length=64)
     shapes: dict[str, dict[str, object] | None] = Field({}, max_length=64)
-    inputs: dict[str, InputSpec] = Field({}, max_length=32)
-    outputs: dict[str, OutputSpec] = Field({}, max_length=32)
+    inputs: dict[str, InputSpec] = Field({}, max_length=128)
+    outputs: dict[str, OutputSpec] = Field({}, max_length=128)
     roles: dict[str, str] = Field({}, max_length=16)
     graph: bool = False
 

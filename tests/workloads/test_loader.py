@@ -295,3 +295,9 @@ def test_roundings_give_an_error_that_grows_with_the_sizes(folder):
     for wrong in ({"int8": 1}, {"float32": 0}, {"float32": "hh"}, {"flaot": 1}):
         with pytest.raises(InputError, match=r"workload.yaml:\d+: outputs.y.roundings"):
             load_with(folder, "outputs.y.roundings", wrong)
+
+
+def test_a_nested_marker_is_named_when_the_workload_loads(folder):
+    baseline = "\n// EVOLVE-BLOCK-START\nint a;\n// EVOLVE-BLOCK-START\n"
+    with pytest.raises(InputError, match=r"baseline.cu:4: EVOLVE-BLOCK-START inside another block"):
+        load_with(folder, baseline=baseline)

@@ -31,6 +31,11 @@ def init_workload(
         files = {
             name: workloads.read_source(STARTER / name) for name in ("workload.yaml", "baseline.cu", "reference.py")
         }
+    elif step := workloads.python_step(source):
+        from cuco_ray.frontends.torch import translate
+
+        translation = translate(*step, ranks)
+        files, notes = dict(translation.files), translation.notes
     else:
         from cuco_ray.frontends.cuda.port import port
 
@@ -41,8 +46,8 @@ def init_workload(
     if taken := [name for name in files if os.path.lexists(target / name)]:
         raise InputError(f"{target} already has {', '.join(taken)}. Choose a new folder.")
     try:
-        target.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
             (target / name).write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write to {target}: {error.strerror}. Choose another folder.") from None
