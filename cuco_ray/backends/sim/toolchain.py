@@ -28,14 +28,13 @@ KERNEL_FLAGS = (
 )
 WRAPPED = ("__tls_get_addr", "memcpy", "memmove", "memset", "exit", "__assert_fail")
 
-_RUNTIME_FLAGS = ("-std=c++20", "-O1", "-D__host__=", "-D__device__=")
+_RUNTIME_FLAGS = ("-std=c++20", "-O2", "-D__host__=", "-D__device__=")
 _STANDARD_HEADERS = """
     algorithm array cmath cstdint cstdio cstring deque functional map memory queue set string unordered_map
     unordered_set utility vector
 """
 # These files of the runtime are one unit, so that the hooks inline what they call.
 _HOOKS = ("barriers", "clock", "memory", "ordering", "races", "scheduler")
-_ARITHMETIC = ("matrices", "tensor_cores")
 
 # The prelude has all that these would declare.
 _EMPTY_HEADERS = """
@@ -88,10 +87,10 @@ def _prepare(_cache_root: Path, search_path: str | None) -> Toolchain:
         def unit(sources: list[Path]) -> Path:
             def fill(into: Path) -> None:
                 _write_empty_headers(into)
-                (into / "unit.cpp").write_text("".join(f"#include <{path.name}>\n" for path in sources))
+                names = ["cuco_sim/calls.h", *(path.name for path in sources)]
+                (into / "unit.cpp").write_text("".join(f"#include <{name}>\n" for name in names))
                 includes = ["-I.", f"-I{HERE / 'runtime'}", f"-I{cache.INCLUDE}", "-include", standard / "standard.h"]
-                speed = "-O2" if sources[0].stem in (*_HOOKS, *_ARITHMETIC) else "-O1"
-                build(into, *_RUNTIME_FLAGS, speed, *includes, "-c", "unit.cpp")
+                build(into, *_RUNTIME_FLAGS, *includes, "-c", "unit.cpp")
 
             return cache.entry("sim-unit", cache.digest([standard.name, *_with_includes(sources)]), fill) / "unit.o"
 
