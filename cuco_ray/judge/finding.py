@@ -9,6 +9,7 @@ from cuco_ray.model.verdict import Stage, Verdict
 class Finding:
     cause: str
     message: str
+    step: int = -1  # among those that were looked at together, if it is known and the message does not say
 
     def during(self, circumstance: str) -> "Finding":
         return Finding(self.cause, f"{circumstance}: {self.message}")

@@ -127,6 +127,11 @@ class Oracle:
             if self._reference.has("check"):
                 hint = f"If {name} has several right values, define a `reference` in reference.py that leaves it out."
                 return Finding(finding.cause, f"{finding.message} The baseline gave the expected values. {hint}")
+        if not finding and tolerance.rms is not None:
+            error = self._rms_error(case, step.outputs[rank], name, expected)
+            if error > tolerance.rms:
+                allowed = f"its `roundings` allow {tolerance.rms:.3g}"
+                return Finding("imprecise", f"the RMS error is {error:.3g}, and {allowed}. Keep more bits.")
         return finding or self._compare_error(step, rank, name, expected)
 
     def _compare_by_check(self, step: Observed, rank: int) -> Finding | None:
@@ -243,15 +248,14 @@ class Oracle:
         largest = self._workload.largest_dims(case.shape, case.dims["ranks"])
         if math.prod(spec.dimensions(case.dims)) < min(STEADY_VALUES, math.prod(spec.dimensions(largest)) / 2):
             return None
-
-        def error(outputs: Tensors) -> float:
-            values = self._values(step.case, outputs, name).astype(self._xp.float64)
-            return math.sqrt(float(((values - expected[: values.size]) ** 2).sum()) / max(values.size, 1))
-
-        own, baseline = error(step.outputs[rank]), error(step.baseline[rank])
+        own, baseline = (self._rms_error(case, side[rank], name, expected) for side in (step.outputs, step.baseline))
         if own <= bound * baseline:
             return None
         return Finding("imprecise", f"the RMS error is {own:.3g}, over {bound:g} times the baseline's {baseline:.3g}.")
+
+    def _rms_error(self, case: Case, outputs: Tensors, name: str, expected: Array) -> float:
+        values = self._values(case, outputs, name).astype(self._xp.float64)
+        return math.sqrt(float(((values - expected[: values.size]) ** 2).sum()) / max(values.size, 1))
 
     def _run_check(self, case: Case, rank: int, outputs: Tensors) -> Finding | None:
         arrays = {}
@@ -267,9 +271,10 @@ class Oracle:
 
 
 def compare_bits(workload: Workload, steps: list[tuple[int, Checksums]]) -> Finding | None:
-    """`steps` pairs a case's number with the checksums of all ranks for a step that ran it."""
+    """`steps` pairs a case's number with the checksums of all ranks for a step that ran it. A finding's `step` is an
+    index into them."""
     first_run: dict[tuple[int, int, str], int] = {}
-    for case, checksums in steps:
+    for index, (case, checksums) in enumerate(steps):
         first_rank: dict[str, tuple[int, int]] = {}
         for (rank, name), value in sorted(checksums.items()):
             spec = workload.outputs[name]
@@ -279,11 +284,13 @@ def compare_bits(workload: Workload, steps: list[tuple[int, Checksums]]) -> Find
                     "ranks differ",
                     f"{name} must be bitwise equal on all ranks, but ranks {other} and {rank} differ. "
                     "Add the ranks' terms in the same order everywhere.",
+                    index,
                 )
             if spec.deterministic and first_run.setdefault((case, rank, name), value) != value:
                 return Finding(
                     "not deterministic",
                     f"rank {rank}, {name}: the same inputs gave different bits in two steps. "
                     "Add terms in a fixed order, not in order of arrival.",
+                    index,
                 )
     return None

@@ -153,9 +153,9 @@ def two_objects(ranks: int) -> list[Step]:
 
 def special_values(ranks: int) -> list[Step]:
     """The oracle learns from a NUDGED or an IDLE step how to judge the next, which has the same random values."""
-    groups = [[Values.ZEROS], [Values.PADDING], [Values.REPEATS]]
+    groups = [[Values.ZEROS], [Values.PADDING]]
     groups += [[Values.FIRST_IDLE, Values.PLAIN], [Values.LAST_IDLE, Values.PLAIN]] if ranks > 1 else []
-    groups.append([Values.NUDGED, Values.OUTLIERS])
+    groups += [[Values.REPEATS], [Values.NUDGED, Values.OUTLIERS]]
     draws = [Draw(2 + number, LARGEST, values=values) for number, group in enumerate(groups) for values in group]
     return opening() + [Step(draw) for draw in (*draws, Draw(20, LARGEST, values=Values.ZEROS, weights=1))]
 

@@ -13,6 +13,9 @@ CONFIDENCE = 0.99
 SYSTEMATIC = 1.005
 SKEW = 1.02  # a median further above the ratio of the totals than this hides slow steps
 _HICCUP = 1.5  # times its median: the most that a baseline's step counts, lest one stall cover for a kernel's many
+_RECURS = 2  # the worst pair may count as this many times the excess of the second worst
+AFTER_OUTLIER = 4  # times the sample, once `has_outlier`
+_TWO_SPEEDS = 1.05  # the least step between a baseline's faster and slower times
 _STUDENT = 3.2  # Student's t at CONFIDENCE, for the smallest sample
 
 
@@ -26,14 +29,21 @@ def median_interval(values: Sequence[float], confidence: float = CONFIDENCE) -> 
     return ordered[outside], ordered[n - 1 - outside]
 
 
-def _sustained(baseline_us: Sequence[float], candidate_us: Sequence[float]) -> tuple[float, float, float]:
-    """The speed-up of many steps in a row, and its interval. The worst pair is forgiven, as the machine's hiccup.
-
-    It is a ratio of totals. A mean of the pairs' ratios would charge the candidate for noise that both sides have.
-    """
+def _by_cost(baseline_us: Sequence[float], candidate_us: Sequence[float]) -> list[tuple[float, float]]:
     longest = _HICCUP * statistics.median(baseline_us)
     capped = (min(us, longest) for us in baseline_us)
-    pairs = sorted(zip(capped, candidate_us, strict=True), key=lambda pair: pair[1] / pair[0])[:-1]
+    return sorted(zip(capped, candidate_us, strict=True), key=lambda pair: pair[1] / pair[0])
+
+
+def _sustained(baseline_us: Sequence[float], candidate_us: Sequence[float]) -> tuple[float, float, float]:
+    """The speed-up of many steps in a row, and its interval.
+
+    It is a ratio of totals. A mean of the pairs' ratios would charge the candidate for noise that both sides have.
+    The worst pair counts as far as it recurs: alone, it is the machine's hiccup.
+    """
+    pairs = _by_cost(baseline_us, candidate_us)
+    usual, second = (candidate / baseline for baseline, candidate in (pairs[len(pairs) // 2], pairs[-2]))
+    pairs[-1] = pairs[-1][0], min(pairs[-1][1], pairs[-1][0] * (usual + _RECURS * (second - usual)))
     baseline, candidate = map(statistics.fmean, zip(*pairs, strict=True))
     cost, lowest = candidate / baseline, pairs[0][1] / pairs[0][0]
     margin = _STUDENT * statistics.stdev(c - cost * b for b, c in pairs) / baseline / math.sqrt(len(pairs))
@@ -50,11 +60,40 @@ def slow_steps_count(baseline_us: Sequence[float], candidate_us: Sequence[float]
     return len(ratios) > 2 and _sustained(baseline_us, candidate_us)[0] * SKEW < statistics.median(ratios)
 
 
+def has_outlier(baseline_us: Sequence[float], candidate_us: Sequence[float]) -> bool:
+    """Whether the figure hangs on forgiving one pair. Only more samples can tell whether that one recurs."""
+    pairs = _by_cost(baseline_us, candidate_us)
+    whole = sum(baseline for baseline, _ in pairs) / sum(candidate for _, candidate in pairs)
+    return len(pairs) > 2 and whole * SKEW < _sustained(baseline_us, candidate_us)[0]
+
+
+def _at_faster_speed(baseline_us: Sequence[float], candidate_us: Sequence[float]) -> Sequence[float]:
+    """A baseline with two distinct step times, with the slower ones scaled down as far as the candidate's are not."""
+    pairs = sorted(zip(baseline_us, candidate_us, strict=True))
+    logs, least = [math.log(baseline) for baseline, _ in pairs], max(2, len(pairs) // 20)
+
+    def clearance(split: int) -> float:
+        """The gap between the two groups, less twice their widths. The outer tenths may be strays."""
+        fast, slow = logs[:split], logs[split:]
+        gap = slow[len(slow) // 10] - fast[-1 - len(fast) // 10]
+        widths = (group[len(group) * 3 // 4] - group[len(group) // 4] for group in (fast, slow))
+        return gap - 2 * max(widths) if gap > math.log(_TWO_SPEEDS) else 0
+
+    splits = [split for split in range(least, len(pairs) - least + 1) if clearance(split) > 0]
+    if not splits:
+        return baseline_us
+    split = max(splits, key=lambda split: logs[split] - logs[split - 1])
+    fast, slow = (statistics.median(b / c for b, c in group) for group in (pairs[:split], pairs[split:]))
+    floor = statistics.median(baseline for baseline, _ in pairs[:split])
+    return [max(us * min(fast / slow, 1), floor) if us >= pairs[split][0] else us for us in baseline_us]
+
+
 def paired(shape: str, baseline_us: Sequence[float], candidate_us: Sequence[float]) -> ShapeTime:
     """Sample i of both sides ran next to each other, so drift in clocks cancels in their ratio.
 
     The figure is the median ratio, unless the ratio of the total times is clearly lower.
     """
+    baseline_us = _at_faster_speed(baseline_us, candidate_us)
     ratios = _ratios(baseline_us, candidate_us)
     speedup, (low, high) = statistics.median(ratios), median_interval(ratios)
     baseline, candidate = statistics.median(baseline_us), statistics.median(candidate_us)

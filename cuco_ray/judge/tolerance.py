@@ -7,7 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
-from cuco_ray.judge.arrays import Array, sample
+from cuco_ray.judge.arrays import Array, count, sample
 from cuco_ray.judge.cases import Case
 from cuco_ray.judge.plan import Draw, Values
 from cuco_ray.model.dtypes import is_float, limits, roundoff
@@ -16,6 +16,8 @@ from cuco_ray.model.workload import Dims, OutputSpec, Workload
 _MARGIN = 4  # on an error that was seen once, for a kernel that rounds elsewhere
 _FINER = 16  # a tightened tolerance is this much below what a wrong result is off by
 _ENOUGH_VALUES, _ENOUGH_STEPS = 64, 4  # to tell small outputs from a chance cancellation
+_SIGMAS, _RMS_SIGMAS = 6, 1.5  # times the error that `roundings` add up to: for one value, and for their RMS
+_STEADY_VALUES = 256
 _FLUSHED = 1e-15  # a GPU may take a subnormal for zero, also before a square root
 
 _ZEROS, _STALE, _ALONE = "zeros", "the last step's results", "a result without one rank's share"
@@ -27,6 +29,7 @@ class Tolerance:
     rtol: float
     excused: Array | None = None  # a mask of the values that may be anything
     why: str = ""  # it is not the workload's own
+    rms: float | None = None  # the most for all values' errors together
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,34 @@ class Tolerances:
         # Rounding to the coarsest type that the step handles is never an error.
         self._rounding = 8 * max(roundoff(spec.dtype) for spec in workload.tensors.values())
         self._last: dict[tuple[int, str], _Seen] = {}
+        self._scales: dict[tuple[int, str], dict[int, float]] = defaultdict(dict)  # by case
         self._gaps: dict[tuple[int, str, str], dict[int, tuple[float, float]]] = defaultdict(dict)
 
     def of(
+        self, case: Case, rank: int, name: str, spec: OutputSpec, expected: Array, baseline: Array | None
+    ) -> Tolerance:
+        if error := spec.relative_error(case.dims):
+            # Errors in a sum go with the size of its terms, and the other sums tell that size.
+            scale = self._scale(case, rank, name, expected)
+            own, wide = spec, {"atol": spec.atol + _SIGMAS * error * scale, "rtol": spec.rtol + _SIGMAS * error}
+            tolerance = self._fitted(case, rank, name, spec.model_copy(update=wide), expected, baseline)
+            if case.draw.values is Values.PLAIN and expected.size >= _STEADY_VALUES:
+                return replace(tolerance, rms=own.atol + (own.rtol + _RMS_SIGMAS * error) * scale)
+            return tolerance
+        return self._fitted(case, rank, name, spec, expected, baseline)
+
+    def _scale(self, case: Case, rank: int, name: str, expected: Array) -> float:
+        xp, scales = self._xp, self._scales[rank, name]
+        sizes = xp.abs(xp.where(xp.isfinite(expected), expected, 0).astype(xp.float64))
+        nonzero = count(sizes > 0)
+        if not nonzero or case.draw.values in (Values.OUTLIERS, Values.NUDGED):
+            return float(sizes.max()) if nonzero else 0.0
+        scales[case.number] = math.sqrt(float((sizes * sizes).sum()) / nonzero)
+        if nonzero >= _ENOUGH_VALUES:
+            return scales[case.number]
+        return max(scales.values()) * (1 if len(scales) >= _ENOUGH_STEPS else _FINER)  # these few may have cancelled
+
+    def _fitted(
         self, case: Case, rank: int, name: str, spec: OutputSpec, expected: Array, baseline: Array | None
     ) -> Tolerance:
         if not (spec.atol or spec.rtol) and case.draw.values is Values.PLAIN:

@@ -105,6 +105,22 @@ def test_they_fail_no_kernel_that_only_rounds_elsewhere(reference, seed):
     assert judge(workload(reference), flushing, seed=seed) == (None, [])
 
 
+@pytest.mark.parametrize("rows", [16, Range(min=1, max=16)])
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
+def test_roundings_give_a_tolerance_that_follows_the_values(rows, scale):
+    def ring(xs, rank, mask=0xFFFFFFFF):
+        partial = 0
+        for x in xs[rank:] + xs[:rank]:
+            x = (x.view(np.uint32) & np.uint32(mask)).view(np.float32)
+            partial = decode(np, encode(np, partial + x, "bfloat16"), "bfloat16").reshape(x.shape)
+        return partial
+
+    inputs = made(f"{scale} * rng.standard_normal(s)")
+    work = workload(inputs, rows, "bfloat16", tolerance=0, roundings={"bfloat16": "ranks"})
+    assert judge(work, ring)[0] is None
+    assert judge(work, lambda xs, rank: ring(xs, rank, 0xFFFC0000))[0].cause == "imprecise"
+
+
 def test_where_the_baseline_has_no_answer_any_will_do():
     def unit(xs, rank, floor=0):
         return sum(x / np.maximum(abs(x).max(1, keepdims=True), floor) for x in xs)

@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from cuco_ray.judge.statistics import combined, median_interval, paired
+from cuco_ray.judge.statistics import combined, has_outlier, median_interval, paired
 
 
 @pytest.mark.parametrize("samples", [12, 40, 200])
@@ -26,7 +26,24 @@ def test_pairing_cancels_drift_and_one_outlier_moves_nothing():
 def test_steps_that_are_slow_now_and_then_are_no_win(every, slow):
     candidate = [80 if step % every else slow for step in range(200)]
     time = paired("default", [100] * 200, candidate)
-    assert time.ci[0] < 100 * 200 / sum(candidate) <= time.speedup < 1
+    assert time.speedup == pytest.approx(100 * 200 / sum(candidate))
+
+
+def test_a_lone_outlier_asks_for_more_samples_and_counts_once_it_recurs():
+    candidate = [66 if step % 12 else 800 for step in range(48)]
+    assert has_outlier([100] * 12, candidate[:12])
+    assert not has_outlier([100] * 24, candidate[:24])
+    assert paired("default", [100] * 24, candidate[:24]).speedup == pytest.approx(0.786, abs=0.001)
+
+
+@pytest.mark.parametrize(("samples", "fast"), [(12, 2), (96, 2), (96, 3), (200, 5), (200, 10)])
+def test_a_baseline_with_two_step_times_counts_at_the_faster(samples, fast):
+    rng = random.Random(0)
+    baseline = [(140 if step % fast else 100) * rng.uniform(0.99, 1.01) for step in range(samples)]
+    time = paired("default", baseline, [105 * rng.uniform(0.99, 1.01) for _ in baseline])
+    assert time.speedup == pytest.approx(100 / 105, rel=0.02)
+    assert time.ci[1] < 1
+    assert paired("default", baseline, [us / 1.2 for us in baseline]).speedup == pytest.approx(1.2)  # two sizes
 
 
 @pytest.mark.parametrize("stalls", [1, 4])
