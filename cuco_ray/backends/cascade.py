@@ -3,89 +3,59 @@
 import dataclasses
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
+from cuco_ray import backends
 from cuco_ray.backends.interface import Build, Evaluator
-from cuco_ray.errors import BaselineError
-from cuco_ray.judge import contract
+from cuco_ray.errors import BaselineError, SetupError
+from cuco_ray.judge import JUDGE_VERSION
 from cuco_ray.model.candidate import source_hash
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
+from cuco_ray.model.source import MAX_SOURCE_BYTES
 from cuco_ray.model.verdict import Depth, Verdict
 
-if TYPE_CHECKING:
-    from cuco_ray.backends.cuda.host import Host
 
-
-def open_evaluator(job: Job, hosts: "Sequence[Host] | None" = None) -> Evaluator:
-    """`hosts` has one entry for each node of a GPU group; the default is this machine."""
-    if job.workload.kind == "mpi":
-        from cuco_ray.backends.mpi import MpiEvaluator
-
-        return MpiEvaluator(job)
-    if job.backend == "sim":
-        from cuco_ray.backends.sim import SimEvaluator
-
-        return SimEvaluator(job)
-    from cuco_ray.backends.cuda.evaluator import CudaEvaluator
-
-    return CudaEvaluator(job, hosts)
-
-
-def _compile(job: Job, arch: str, source: str, *, native_gin: bool) -> Build | Verdict:
-    if job.workload.kind == "mpi":
-        from cuco_ray.backends.mpi import compile_program
-
-        return compile_program(job, arch, source)
-    if job.backend == "sim":
-        from cuco_ray.backends import sim
-
-        return sim.compile_kernel(job, source)
-    from cuco_ray.backends.cuda.compiler import compile_kernel
-
-    return compile_kernel(job, arch, source, native_gin=native_gin)
+def open_evaluator(job: Job, hosts: Sequence[Any] | None = None) -> Evaluator:
+    return backends.of(job).evaluator(hosts)
 
 
 def precompile(job: Job, arch: str, source: str) -> None:
     """Fill the compile cache before the hardware is known."""
-    _compile(job, arch, source, native_gin=False)
+    backends.of(job).compile(arch, source)
 
 
 def build_baseline(job: Job, arch: str) -> Build:
-    with ThreadPoolExecutor() as pool:
-        if job.backend == "cuda" and job.workload.kind == "kernel":
-            from cuco_ray.backends.cuda.compiler import build_runner
-
-            pool.submit(build_runner, arch)  # only a head start: the evaluator reports any failure
-        built = _compile(job, arch, job.workload.baseline, native_gin=True)
+    built = backends.of(job).compile_baseline(arch)
     if isinstance(built, Verdict):
+        if built.retry:
+            raise SetupError(built.message)
         raise BaselineError(f"The baseline of {job.workload.name} does not build:\n{built.message}")
     return built
 
 
-def _simulates_too(job: Job) -> bool:
-    return job.backend == "cuda" and job.workload.kind == "kernel" and job.judge.simulate
-
-
 def build(job: Job, hardware: Hardware, source: str) -> Build | Verdict:
     """All that needs no GPU. A verdict means that the source goes no further."""
-    seconds: dict[str, float] = {}
+    backend, seconds = backends.of(job), dict[str, float]()
 
     def stop(verdict: Verdict) -> Verdict:
-        return verdict.model_copy(update={"source_hash": source_hash(source), "seconds": seconds})
+        facts = {"source_hash": source_hash(source), "seconds": seconds, "judge_version": JUDGE_VERSION}
+        return verdict.model_copy(update=facts)
 
-    if refusal := contract.check_source(source, job, hardware):
+    if (size := len(source.encode(errors="replace"))) > MAX_SOURCE_BYTES:
+        message = f"The source has {size} bytes; the limit is {MAX_SOURCE_BYTES}."
+        return stop(Verdict.rejected("contract", "too large", message))
+    if refusal := backend.refusal(hardware, source):
         return stop(refusal)
 
     start = time.monotonic()
-    built = _compile(job, hardware.arch, source, native_gin=hardware.gin == "native")
+    built = backend.compile(hardware.arch, source, native_gin=hardware.gin == "native")
     seconds["build"] = time.monotonic() - start
     if isinstance(built, Verdict):
         return stop(built)
 
-    if _simulates_too(job):
+    if backend.wants_simulator:
         from cuco_ray.backends import sim
 
         start = time.monotonic()
@@ -96,8 +66,19 @@ def build(job: Job, hardware: Hardware, source: str) -> Build | Verdict:
     return dataclasses.replace(built, seconds=seconds)
 
 
+def evaluate(evaluator: Evaluator, built: Build, depth: Depth, to_beat: float | None = None) -> Verdict:
+    """A would-be champion, whose quick speed-up is above `to_beat`, goes on to the full check."""
+    start = time.monotonic()
+    verdict = evaluator.judge(built, depth, to_beat)
+    if depth == "quick" and to_beat is not None and (verdict.speedup or 0) > to_beat:
+        depth, verdict = "full", evaluator.judge(built, "full", to_beat)
+    seconds = built.seconds | {"evaluate": time.monotonic() - start}
+    facts = {"source_hash": built.source_hash, "depth": depth, "seconds": seconds, "judge_version": JUDGE_VERSION}
+    return verdict.model_copy(update=facts)
+
+
 def needs_confirming(job: Job, verdict: Verdict) -> bool:
-    return verdict.ok and verdict.depth != "quick" and _simulates_too(job)
+    return verdict.ok and verdict.depth != "quick" and backends.of(job).wants_simulator
 
 
 def confirm(job: Job, hardware: Hardware, source: str, verdict: Verdict) -> Verdict:
@@ -108,10 +89,12 @@ def confirm(job: Job, hardware: Hardware, source: str, verdict: Verdict) -> Verd
     result = sim.screen_in_depth(job, hardware, source)
     seconds = verdict.seconds | {"simulate": verdict.seconds.get("simulate", 0) + time.monotonic() - start}
     if result.finding:
-        facts = verdict.model_dump(include={"source_hash", "depth", "topology"})
+        facts = verdict.model_dump(include={"source_hash", "depth", "topology", "judge_version"})
         return result.finding.verdict("simulate").model_copy(update=facts | {"seconds": seconds})
     check = f"{result.steps} steps on the simulator" if result.steps else "left out: the simulator, which cannot run it"
-    return verdict.model_copy(update={"checks": (*verdict.checks, check), "seconds": seconds})
+    return verdict.model_copy(
+        update={"checks": (*verdict.checks, check), "seconds": seconds, "verified": result.steps > 0}
+    )
 
 
 class Cascade:
@@ -128,7 +111,7 @@ class Cascade:
 
     def judge(self, source: str, depth: Depth = "final") -> Verdict:
         built = build(self.job, self.hardware, source)
-        verdict = built if isinstance(built, Verdict) else self.evaluator.judge(built, depth)
+        verdict = built if isinstance(built, Verdict) else evaluate(self.evaluator, built, depth)
         return confirm(self.job, self.hardware, source, verdict) if needs_confirming(self.job, verdict) else verdict
 
     def __enter__(self) -> Self:

@@ -1,10 +1,13 @@
 """The seam between the search and whatever judges kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+from cuco_ray.judge import contract
 from cuco_ray.model.candidate import source_hash
 from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.job import Job
 from cuco_ray.model.verdict import Depth, Verdict
 
 
@@ -15,6 +18,7 @@ class Build:
     source: str
     binary: bytes
     notes: tuple[str, ...] = ()  # such as the compiler's warnings about spills
+    resources: tuple[str, ...] = ()  # each CUDA kernel's registers, shared memory and spills
     seconds: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -32,7 +36,37 @@ class Evaluator(Protocol):
         """Check and time the baseline. Raises BaselineError or SetupError."""
 
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
-        """Check and time a build. A quick verdict with a speed-up above `to_beat` is deepened to a full one."""
+        """Check and time a build. Sampling may stop early for one that cannot reach the speed-up `to_beat`."""
 
     def close(self) -> None:
         """End every child process. Safe to call twice."""
+
+
+class Backend:
+    """A way to build and judge. A new one is a subclass, and its row in `backends.BACKENDS`."""
+
+    uses_gpus = False  # its evaluators reserve them
+    spans_nodes = True
+    exports = True
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def refusal(self, hardware: Hardware, source: str) -> Verdict | None:
+        """From the text alone."""
+        return contract.check_source(source, self.job, hardware)
+
+    def compile(self, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
+        raise NotImplementedError
+
+    def compile_baseline(self, arch: str) -> Build | Verdict:
+        return self.compile(arch, self.job.workload.baseline, native_gin=True)
+
+    def evaluator(self, hosts: Sequence[Any] | None = None) -> Evaluator:
+        """`hosts` has one entry for each node of a group that spans nodes."""
+        raise NotImplementedError
+
+    @property
+    def wants_simulator(self) -> bool:
+        """Whether the simulator looks for races in what this back end times."""
+        return False

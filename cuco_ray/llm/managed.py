@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import http.client
 import os
+import re
 import secrets
 import shutil
 import socket
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from cuco_ray.backends.process import clean_environment, kill_group, tethered
+from cuco_ray.backends import sandbox
+from cuco_ray.backends.process import Child
 from cuco_ray.errors import SetupError
 from cuco_ray.llm.servers import Servers
 from cuco_ray.model.served import Served
@@ -23,6 +23,12 @@ from cuco_ray.search.protocols import Prompt, Reply
 _HOST = "127.0.0.1"
 _MAX_RESTARTS = 3  # with no reply between them
 _STOP_SECONDS = 3
+_NEEDED = re.compile(
+    r"HOME|USER|LOGNAME|TMPDIR|CC|CXX|VIRTUAL_ENV|CONDA_PREFIX|PYTHON\w+|(https?|no|all)_proxy|\w+_CA_BUNDLE"
+    r"|(VLLM|HF|HUGGING_?FACE|TIKTOKEN|TRANSFORMERS|TOKENIZERS|MODELSCOPE|RUNAI|AWS|(PY)?TORCH\w*|TRITON|FLASHINFER"
+    r"|GLOO|OMP|MKL|XDG|SSL|DO_NOT)_\w+",
+    re.IGNORECASE,
+)
 
 
 def serve_arguments(settings: LlmSettings, port: int) -> list[str]:
@@ -40,7 +46,7 @@ class ManagedVllm:
         self._settings, self._key = settings, secrets.token_urlsafe()
         client_settings = settings.model_copy(update={"url": (f"http://{_HOST}:{self._port}/v1",)})
         self._client = Servers(client_settings, key=self._key, revive=self._revive)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._restarts = 0
         self._reviving = asyncio.Lock()
 
@@ -72,27 +78,20 @@ class ManagedVllm:
         found = shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent)
         if not found:
             raise SetupError(f"Cannot find {program!r}. Install cuco-ray[vllm] on this node, or set llm.vllm.command.")
-        own = {name: value for name, value in os.environ.items() if name.startswith(("HF_", "HUGGING_FACE_"))}
-        own |= {"VLLM_API_KEY": self._key, "VLLM_HOST_IP": _HOST, "VLLM_NO_USAGE_STATS": "1"}
-        with tempfile.TemporaryFile("a+b") as log:
-            self._process = process = subprocess.Popen(
-                tethered([found, *prefix, *serve_arguments(self._settings, self._port)]),
-                env=clean_environment(own),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-            deadline = time.monotonic() + self._settings.vllm.start_seconds
-            while process.poll() is None and time.monotonic() < deadline:
-                if await asyncio.to_thread(self._healthy):
-                    return
-                await asyncio.sleep(0.1)
-            late = f"is not ready after {self._settings.vllm.start_seconds:g} s (llm.vllm.start_seconds)"
-            outcome = late if process.returncode is None else f"exited with status {process.returncode}"
-            self._stop()
-            log.seek(max(0, log.seek(0, os.SEEK_END) - 3000))
-            tail = log.read().decode(errors="replace").replace(self._key, "[key]")
+        own = {"VLLM_API_KEY": self._key, "VLLM_HOST_IP": _HOST, "VLLM_NO_USAGE_STATS": "1"}
+        command = [found, *prefix, *serve_arguments(self._settings, self._port)]
+        listed = sandbox.environment() | {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name)}
+        # SIGTERM lets it free its shared memory.
+        self._process = server = Child(command, inherited=listed, env=own, grace_seconds=_STOP_SECONDS)
+        deadline = time.monotonic() + self._settings.vllm.start_seconds
+        while not server.has_ended() and time.monotonic() < deadline:
+            if await asyncio.to_thread(self._healthy):
+                return
+            await asyncio.sleep(0.1)
+        code, tail = server.stop().code, server.tail(3000).replace(self._key, "[key]")
+        self._stop()
+        late = f"is not ready after {self._settings.vllm.start_seconds:g} s (llm.vllm.start_seconds)"
+        outcome = late if code is None else f"exited with status {code}"
         raise SetupError(
             f"vLLM {outcome}. Check the model's name ({self._settings.target}), llm.vllm.gpus and llm.vllm.args. "
             f"Its output ends:\n{tail}"
@@ -107,12 +106,6 @@ class ManagedVllm:
                 return False
 
     def _stop(self) -> None:
-        process, self._process = self._process, None
-        if process is None:
-            return
-        process.terminate()  # lets it free its shared memory
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
-        kill_group(process)
-        if process.stdin:
-            process.stdin.close()
+        server, self._process = self._process, None
+        if server:
+            server.close()

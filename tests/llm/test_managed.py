@@ -18,11 +18,12 @@ STAND_IN = {"command": [sys.executable, llm_server.__file__]}
 
 def servers(parent=None):
     children = psutil.Process(parent).children(recursive=True)
-    return [child for child in children if child.status() != "zombie" and "serve" in child.cmdline()]
+    return [child for child in children if child.status() != "zombie" and child.cmdline()[2:3] == ["serve"]]
 
 
 def test_the_server_is_started_replaced_when_it_dies_and_stopped(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "not-for-vllm")
+    monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", "/encodings")
     seen = []
 
     async def work(source, served):
@@ -33,6 +34,7 @@ def test_the_server_is_started_replaced_when_it_dies_and_stopped(monkeypatch):
             "127.0.0.1"
         ]
         assert "OPENAI_API_KEY" not in seen[0].environ()
+        assert "TIKTOKEN_ENCODINGS_BASE" in seen[0].environ()
         seen[0].kill()
         await asyncio.sleep(0.1)
         await world.search(4)

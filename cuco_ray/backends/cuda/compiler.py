@@ -4,8 +4,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cuco_ray.backends import cache, process
-from cuco_ray.backends.building import MAX_BINARY_BYTES, Uncached, cached
+from cuco_ray import parts
+from cuco_ray.backends import building, cache, headers, process
 from cuco_ray.backends.cuda import imports, toolchain
 from cuco_ray.backends.interface import Build
 from cuco_ray.errors import SetupError
@@ -14,55 +14,41 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.source import uses_gin
 from cuco_ray.model.verdict import Verdict
 
-MAX_COMPILER_KIB = 16 << 20  # of address space
-
 # These GIN transports need a NIC, and leaving them out makes a GIN kernel compile three times faster.
 _PROXY_GIN_ONLY = [f"-DNCCL_GIN_{transport}_ENABLE=0" for transport in ("GDAKI", "GPI", "EFA_GDA")]
-_MACHINE_TROUBLE = re.compile(r"No space left on device|Disk quota exceeded|Killed|died due to signal 9")
-_WORTH_KNOWING = re.compile(
-    r"\b[1-9]\d* bytes spill stores, \d+ bytes spill loads|Potential Performance Loss: .*?(?= in |$)"
-)
+# EFA's calls printf, and ptxas then serialises every wgmma in the kernel. The proxy serves those NICs.
+_NATIVE_GIN = ["-DNCCL_GIN_EFA_GDA_ENABLE=0"]
+_WORTH_KNOWING = re.compile(r"\b[1-9]\d* bytes spill stores, \d+ bytes spill loads|Potential Performance Loss: .*")
+_RESOURCES = re.compile(r"Compiling entry function '(\w+)'.*?(\d+ bytes spill stores).*?Used ([^\n]*)", re.DOTALL)
 
 
 def compile_kernel(job: Job, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
-    tools = toolchain.find()
-    included = cache.included(source, job.workload.headers)
+    tools, included = toolchain.find(), headers.included(source, job)
     users_code = [source, *(text for name, text in included.items() if name in job.workload.headers)]
-    options = [] if native_gin and any(map(uses_gin, users_code)) else _PROXY_GIN_ONLY
+    options = _NATIVE_GIN if native_gin and any(map(uses_gin, users_code)) else _PROXY_GIN_ONLY
     options = [*options, "-shared", "-Xptxas=-v", "-Xcompiler=-fPIC,-fno-gnu-unique,-fvisibility=hidden"]
-    options += ["-Xlinker=--as-needed," + ",".join(f"--wrap={name}" for name in imports.wrapped())]
-    files = {**job.workload.headers, "kernel.cu": source}
-
-    def fill(folder: Path) -> None:
-        for name, text in files.items():
-            (folder / name).write_text(text, errors="replace")
-        (folder / "include").symlink_to(cache.INCLUDE)  # nvcc's own command lines do not survive every path
-        command = [str(tools.nvcc), "kernel.cu", "-o", "kernel.so", "-Iinclude", *tools.compile_flags(arch), *options]
-        limited = ["sh", "-c", f'ulimit -v {MAX_COMPILER_KIB} 2>/dev/null; exec "$@"', "sh", *command]
-        seconds = job.judge.compile_seconds
-        done = process.run([*limited, *tools.link_flags("cublas", "cublasLt")], seconds=seconds, cwd=folder)
-        (folder / "include").unlink()
-        if done.code is None:
-            message = f"It did not compile within {seconds:g} s (judge.compile_seconds). Unroll or instantiate less."
-            raise Uncached(Verdict.rejected("build", "compile time", message))
-        if done.code and (done.code < 0 or _MACHINE_TROUBLE.search(done.output)):
-            raise Uncached(Verdict.error("build", "machine", f"nvcc was stopped: {done.output[-500:]}", retry=True))
-        (folder / "log").write_text(done.output)
-
-    key = cache.digest([tools.identity, arch, *options, source, *included.values()])
-    if isinstance(folder := cached("nvcc", key, fill), Verdict):
-        return folder
-
-    log, library = (folder / "log").read_text(), folder / "kernel.so"
-    if not library.exists():
-        return Verdict.rejected("build", "compile error", first_errors(log, source))
-    if library.stat().st_size > MAX_BINARY_BYTES:
-        return Verdict.rejected("build", "too large", f"It compiles to more than {MAX_BINARY_BYTES >> 20} MiB.")
-    binary = library.read_bytes()
-    if breach := imports.breach(binary):
+    options += ["-DNVTX_DISABLE", "-Xcompiler=-ffunction-sections"]  # NVTX and unreached code then import nothing
+    options += ["-Xlinker=--as-needed,--gc-sections," + ",".join(f"--wrap={name}" for name in imports.wrapped())]
+    command = [tools.nvcc, "kernel.cu", "-o", building.PRODUCT, "-I.", *tools.compile_flags(arch), *options]
+    compiled = building.compile_cached(
+        job,
+        "nvcc",
+        [tools.identity, arch, *options],
+        files={**included, "kernel.cu": source},
+        commands=[[*command, *tools.link_flags("cublas", "cublasLt")]],
+        read=tools.folders,
+    )
+    if isinstance(compiled, Verdict):
+        return compiled
+    if compiled.binary is None:
+        return Verdict.rejected("build", "compile error", first_errors(compiled.log, source))
+    if breach := imports.breach(compiled.binary):
         return Verdict.rejected("contract", "contract", breach)
-    notes = dict.fromkeys(match for line in log.splitlines() for match in _WORTH_KNOWING.findall(line))
-    return Build(source, binary, notes=tuple(f"ptxas: {note}." for note in notes))
+    warnings = dict.fromkeys(
+        re.sub(r" (in|for) (the )?function '.*", "", note) for note in _WORTH_KNOWING.findall(compiled.log)
+    )
+    resources = tuple(f"{name}: {used}, {spills}" for name, spills, used in _RESOURCES.findall(compiled.log))
+    return Build(source, compiled.binary, notes=tuple(f"ptxas: {note}." for note in warnings), resources=resources)
 
 
 def build_runner(arch: str) -> Path:
@@ -76,13 +62,13 @@ def build_runner(arch: str) -> Path:
     def fill(folder: Path) -> None:
         sources = sorted(path for path in imports.RUNNER_SOURCE.iterdir() if path.suffix in (".cu", ".cpp"))
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda path: nvcc(folder, "-c", path, f"-I{cache.INCLUDE}", *_PROXY_GIN_ONLY), sources))
+            list(pool.map(lambda path: nvcc(folder, "-c", path, f"-I{parts.FOLDER}", *_PROXY_GIN_ONLY), sources))
         objects = sorted(folder.glob("*.o"))
         exported = ["-Xlinker=--export-dynamic-symbol=__wrap_*", "-Xlinker=--export-dynamic-symbol=cuco_spare_stream"]
         nvcc(folder, *objects, "-o", "runner", *exported, *tools.link_flags(), "-ldl", "-lpthread")
         for path in objects:
             path.unlink()
 
-    own_headers = cache.included("#include <cuco_ray/watchdog.cuh>", {}).values()
+    own_headers = headers.among("#include <cuco_ray/watchdog.cuh>", parts.installed()).values()
     key = cache.digest([tools.identity, arch, cache.folder_digest(imports.RUNNER_SOURCE), *own_headers])
     return cache.entry("runner", key, fill) / "runner"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from cuco_ray.backends import process
+from cuco_ray.backends import process, sandbox
 from cuco_ray.errors import SetupError
 
 OLDEST_NCCL = (2, 30)
@@ -30,6 +30,12 @@ class Toolchain:
     def identity(self) -> str:
         """For cache keys. Binaries hold no paths, so they serve every node with these versions."""
         return f"CUDA {self.cuda_version}, NCCL {self.nccl_version}"
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """What nvcc, and what it has built, must be able to read."""
+        own = (self.cuda_include, self.cuda_lib, self.nccl_include, self.nccl_lib)
+        return (*own, *sandbox.installation(self.nvcc.parents[1]))
 
     def compile_flags(self, arch: str) -> list[str]:
         code = f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"

@@ -1,6 +1,10 @@
 // Preloaded into mpirun, which listens on every interface even when told to use only loopback.
+#include <cstdio>
 #include <dlfcn.h>
 #include <netinet/in.h>
+
+// The sandbox has no terminals, and on a pipe a rank's last words would be lost when it aborts.
+[[gnu::constructor]] static void flush_each_line() { setvbuf(stdout, nullptr, _IOLBF, 0); }
 
 extern "C" int bind(int socket, const sockaddr* address, socklen_t length) noexcept {
   static const auto real = reinterpret_cast<decltype(&bind)>(dlsym(RTLD_NEXT, "bind"));

@@ -44,19 +44,10 @@ class MpiEvaluator:
         self._baseline, self._hardware = baseline, self._describe()
         return self._hardware
 
-    def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
-        began = time.monotonic()
-        verdict = self._compare(build, depth)
-        if depth == "quick" and to_beat is not None and (verdict.speedup or 0) > to_beat:
-            verdict = self._compare(build, "full")
-        seconds = build.seconds | {"evaluate": time.monotonic() - began}
-        facts = {"source_hash": build.source_hash, "topology": self._hardware.topology, "seconds": seconds}
-        return verdict.model_copy(update=facts)
-
     def close(self) -> None:
         """No process outlives a call."""
 
-    def _compare(self, build: Build, depth: Depth) -> Verdict:
+    def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
         samples = QUICK_SAMPLES if depth == "quick" else self._job.judge.program_samples
         candidate_us: list[float] = []
         baseline_us: list[float] = []
@@ -66,17 +57,20 @@ class MpiEvaluator:
                 result = self._run(program)
                 if not isinstance(result, Verdict):
                     times.append(result)
-                elif times is candidate_us:
-                    return result
-                else:
+                    continue
+                # On a machine that is too busy for the baseline, a hang says nothing.
+                control = self._run(self._baseline) if program is build and result.cause == "hang" else None
+                if times is baseline_us or isinstance(control, Verdict):
                     return Verdict.error("time", "machine", f"The baseline failed. {result.message}", retry=True)
+                return result
         figures = statistics.combined([statistics.paired("default", baseline_us, candidate_us)])
-        checks = (f"its own verification, in {samples} runs", "not checked or timed by the judge")
-        return Verdict(status="ok", stage="time", depth=depth, timing="self-reported", checks=checks, **figures)
+        checks = (f"its own check, in {samples} runs", "not checked or timed by the judge")
+        figures |= {"timing": "self-reported", "topology": self._hardware.topology}
+        return Verdict(status="ok", stage="time", checks=checks, **figures)
 
     def _run(self, program: Build) -> float | Verdict:
         env = toolchain.find().environment() | (_SHARED_GPU if self._shared else {}) | self._job.nccl_env
-        return reported_microseconds(run_program(program.binary, self._job.ranks, self._seconds, env), self._seconds)
+        return reported_microseconds(run_program(self._job, program.binary, self._seconds, env), self._seconds)
 
     def _describe(self) -> Hardware:
         gpus, ranks = self._gpus, self._job.ranks

@@ -1,19 +1,15 @@
-"""mpirun on this machine alone, ended on time with all of its ranks."""
+"""mpirun in the sandbox, on this machine alone."""
 
-import contextlib
-import math
 import os
 import shutil
-import signal
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import psutil
-
-from cuco_ray.backends import cache, process
+from cuco_ray.backends import cache, process, sandbox
+from cuco_ray.backends.cuda import toolchain
 from cuco_ray.errors import SetupError
+from cuco_ray.model.job import Job
 
 _PRELOAD = "bind_loopback.so"
 
@@ -21,6 +17,7 @@ _PRELOAD = "bind_loopback.so"
 _LOCAL = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",  # the sandbox keeps ranks out of each other's memory
     "OMPI_MCA_plm": "isolated",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -38,36 +35,28 @@ def find_tool(name: str) -> str:
     raise SetupError(f"An MPI program needs {name} on the PATH. On Debian: apt install openmpi-bin libopenmpi-dev")
 
 
-def run_program(binary: bytes, ranks: int, seconds: float, env: Mapping[str, str]) -> process.Finished:
+def run_program(job: Job, binary: bytes, seconds: float, env: Mapping[str, str]) -> process.Finished:
     """In a fresh folder, so that no run leaves anything to the next."""
-    with tempfile.TemporaryDirectory(prefix="cuco-mpi-") as folder, tempfile.TemporaryFile() as log:
+    box = sandbox.Sandbox(job.sandbox, toolchain.find().folders, gpus=job.ranks, network="private")
+    with tempfile.TemporaryDirectory(prefix="cuco-mpi-") as folder:
         program = Path(folder, "program")
         program.write_bytes(binary)
         program.chmod(0o700)
-        Path(folder, _PRELOAD).symlink_to(_build_preload())  # LD_PRELOAD cannot hold a path with spaces
+        shutil.copy(_build_preload(), folder)  # LD_PRELOAD cannot hold a path with spaces
         own = {
             "LD_PRELOAD": f"./{_PRELOAD} {os.environ.get('LD_PRELOAD', '')}",
-            "TMPDIR": folder,
             "OMPI_MCA_btl_vader_backing_directory": folder,
-            "OMPI_MCA_mpi_yield_when_idle": str(int(ranks >= len(os.sched_getaffinity(0)))),
-            "MPIEXEC_TIMEOUT": str(math.ceil(seconds) + 5),  # in case this process is killed first
+            "OMPI_MCA_mpi_yield_when_idle": str(int(job.ranks >= len(os.sched_getaffinity(0)))),
         }
-        mpirun = subprocess.Popen(
-            [find_tool("mpirun"), "-np", str(ranks), "-host", f"localhost:{ranks}", program],
-            cwd=folder,
-            env=process.clean_environment({**_LOCAL, **own, **env}),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            code = process.wait(mpirun, seconds)
-        finally:
-            process.kill_group(mpirun)
-            _kill_session(mpirun.pid)
-        log.seek(0)
-        return process.Finished(code, log.read(process.MAX_OUTPUT_BYTES).decode(errors="replace"))
+        command: process.Command = [
+            find_tool("mpirun"),
+            "-np",
+            str(job.ranks),
+            "-host",
+            f"localhost:{job.ranks}",
+            program,
+        ]
+        return process.run(command, seconds=seconds, cwd=Path(folder), env={**_LOCAL, **own, **env}, box=box)
 
 
 def _build_preload() -> Path:
@@ -79,11 +68,3 @@ def _build_preload() -> Path:
             raise SetupError(f"g++ cannot build {source}:\n{done.output}")
 
     return cache.entry("mpi", cache.digest([source.read_bytes()]), fill) / _PRELOAD
-
-
-def _kill_session(leader: int) -> None:
-    """Open MPI gives each rank a process group of its own, but they stay in mpirun's session."""
-    for pid in psutil.pids():
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if os.getsid(pid) == leader:
-                os.kill(pid, signal.SIGKILL)

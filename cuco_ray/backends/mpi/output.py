@@ -21,8 +21,12 @@ def reported_microseconds(run: Finished, seconds: float) -> float | Verdict:
 
     results = [word.upper() for word in _VERIFICATION.findall(run.output)]
     times = [float(value) * _MICROSECONDS.get(unit.lower(), 1) for value, unit in _TIME.findall(run.output)]
-    if run.code is None:
+    if run.from_outside:
+        return Verdict.error("check", "machine", f"It {run.problem}.", retry=True)
+    if run.limit == "time":
         return rejected("hang", f"It did not end within {seconds:.0f} s.")
+    if run.limit:
+        return rejected("too large", f"It {run.problem}.")
     if any(result not in ("PASS", "PASSED") for result in results):
         return rejected("wrong values", "Its own verification failed.")
     if run.code != 0:

@@ -15,6 +15,7 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.settings.judge import JudgeSettings
 
 ARCH = "sm_90a"
+SLOW = "#include <regex>\nint a;"
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +63,12 @@ def test_a_compile_error_quotes_its_line(job):
 @pytest.mark.parametrize(
     ("code", "named"),
     [
-        ("#include <thread>\nvoid f() { std::thread([] {}).detach(); }", "std::thread"),
-        ("void f() { cudaDeviceSetLimit(cudaLimitPersistingL2CacheSize, 1); }", "cudaDeviceSetLimit"),
-        ("void f() { cudaSetDevice(1); }", "cudaSetDevice"),
+        ("#include <thread>\n[[gnu::constructor]] void f() { std::thread([] {}).detach(); }", "std::thread"),
+        (
+            "[[gnu::constructor]] void f() { cudaDeviceSetLimit(cudaLimitPersistingL2CacheSize, 1); }",
+            "cudaDeviceSetLimit",
+        ),
+        ("[[gnu::constructor]] void f() { cudaSetDevice(1); }", "cudaSetDevice"),
     ],
 )
 def test_a_forbidden_call_is_named_before_any_gpu_time(job, code, named):
@@ -76,9 +80,9 @@ def test_a_forbidden_call_is_named_before_any_gpu_time(job, code, named):
 @pytest.mark.nvcc
 def test_running_out_of_time_is_not_cached(job, monkeypatch, tmp_path):
     monkeypatch.setenv("CUCO_RAY_CACHE", str(tmp_path / "a cache"))
-    hurried = job.model_copy(update={"judge": JudgeSettings(compile_seconds=0.01)})
-    assert compiler.compile_kernel(hurried, ARCH, "int a;").cause == "compile time"
-    assert compiler.compile_kernel(job, ARCH, "int a;").binary.startswith(b"\x7fELF")
+    hurried = job.model_copy(update={"judge": JudgeSettings(compile_seconds=0.3)})
+    assert compiler.compile_kernel(hurried, ARCH, SLOW).cause == "compile time"
+    assert compiler.compile_kernel(job, ARCH, SLOW).binary.startswith(b"\x7fELF")
 
 
 def test_a_named_toolkit_that_is_not_there_is_an_error(monkeypatch, tmp_path):

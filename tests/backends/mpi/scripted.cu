@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <mpi.h>
+#include <netinet/in.h>
 #include <string>
 #include <unistd.h>
 
@@ -9,12 +10,13 @@ constexpr bool candidate = false;
 
 int main(int count, char** arguments) {
   const std::string script = candidate ? getenv("NCCL_SCRIPT") : "";
-  if (script.starts_with("/")) {  // a file for the ids of two processes that never end by themselves
-    fork();
-    FILE* ids = fopen(script.c_str(), "a");
-    fprintf(ids, "%d\n", getpid());
-    fclose(ids);
+  if (script == "hang") {  // as two processes, one of which leaves the group
+    if (fork() == 0) setsid();
     for (;;) pause();
+  }
+  if (script.starts_with("port ")) {
+    const sockaddr_in address{AF_INET, htons(atoi(script.c_str() + 5)), {htonl(INADDR_LOOPBACK)}};
+    connect(socket(AF_INET, SOCK_STREAM, 0), reinterpret_cast<const sockaddr*>(&address), sizeof address);
   }
   int rank;
   MPI_Init(&count, &arguments);

@@ -1,6 +1,8 @@
 """Standalone programs under real nvcc and mpirun."""
 
+import contextlib
 import shutil
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 
 import cuco_ray
 from cuco_ray import workloads
+from cuco_ray.backends import process
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.backends.cuda import devices
 from cuco_ray.backends.mpi import evaluator
@@ -63,7 +66,7 @@ def test_the_largest_time_counts(output, microseconds):
     ],
 )
 def test_anything_but_a_clean_pass_is_rejected(code, output, cause):
-    assert reported_microseconds(Finished(code, output), 1).cause == cause
+    assert reported_microseconds(Finished(code, output, "time" if code is None else ""), 1).cause == cause
 
 
 @needs_mpi
@@ -71,6 +74,7 @@ def test_the_speed_up_is_the_programs_own_and_says_so(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "the program fails if it sees this")
     with cascade_for(HERE / "scripted.cu") as cascade:
         verdict = cascade.judge(CANDIDATE, "quick")
+    assert not verdict.verified
     assert (verdict.timing, verdict.source_hash) == ("self-reported", source_hash(CANDIDATE))
     assert (verdict.speedup, verdict.baseline_us, verdict.candidate_us) == pytest.approx((3, 6000, 2000))
 
@@ -92,19 +96,28 @@ def test_a_compile_error_names_its_line():
 
 
 @needs_mpi
-def test_a_hang_listens_only_on_loopback_and_ends_with_every_rank_and_its_children(tmp_path, monkeypatch):
+def test_a_hang_ends_with_every_rank_and_its_children(monkeypatch):
     monkeypatch.setattr(evaluator, "PATIENCE", 4)
-    with cascade_for(HERE / "scripted.cu", str(tmp_path / "ids")) as cascade, ThreadPoolExecutor() as pool:
-        verdict = pool.submit(cascade.judge, CANDIDATE)
-        while not (tmp_path / "ids").exists() and not verdict.done():
+    with cascade_for(HERE / "scripted.cu", "hang") as cascade, ThreadPoolExecutor() as pool:
+        verdict, ranks = pool.submit(cascade.judge, CANDIDATE), []
+        while len(ranks) < 4 and not verdict.done():
+            with contextlib.suppress(psutil.Error):
+                ranks = [child for child in psutil.Process().children(recursive=True) if child.name() == "program"]
             time.sleep(0.05)
-        (mpirun,) = (child for child in psutil.Process().children() if "localhost:2" in child.cmdline())
-        assert {connection.laddr.ip for connection in mpirun.net_connections()} - {"::1"} == {"127.0.0.1"}
         assert verdict.result().cause == "hang"
-    ids = [int(line) for line in (tmp_path / "ids").read_text().split()]
-    assert len(ids) == 4
-    _, left = psutil.wait_procs([found for found in psutil.process_iter() if found.pid in ids], timeout=2)
-    assert all(found.status() == psutil.STATUS_ZOMBIE for found in left)
+    assert len(ranks) == 4
+    assert not any(rank.is_running() for rank in ranks)
+
+
+@needs_mpi
+@pytest.mark.skipif(not process.means().namespaces, reason="needs user namespaces")
+def test_a_program_reaches_no_server_on_this_machine():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        with cascade_for(HERE / "scripted.cu", f"port {server.getsockname()[1]}") as cascade:
+            assert cascade.judge(CANDIDATE, "quick").ok
+        with pytest.raises(BlockingIOError):
+            server.accept()
 
 
 @needs_mpi
