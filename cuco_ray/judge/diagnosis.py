@@ -74,8 +74,10 @@ class Comparison:
         if expected is None:
             return ~xp.isfinite(values)
         wanted = expected[part]
+        if self.tolerance.each is not None:
+            atol = self.tolerance.each[part]
         if not is_float(self.spec.dtype):
-            if not (rtol or atol):
+            if not (rtol or self.tolerance.each is not None or atol):
                 return values != wanted
             values, wanted = values.astype(xp.float64), wanted.astype(xp.float64)
         with np.errstate(all="ignore"):

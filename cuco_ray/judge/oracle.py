@@ -3,14 +3,14 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 
 import numpy as np
 
 from cuco_ray.errors import BaselineError, InputError
-from cuco_ray.judge.arrays import Array, anywhere, checksum, count, decode
+from cuco_ray.judge.arrays import Array, anywhere, checksum, count, decode, sample
 from cuco_ray.judge.cases import Case, Tensors
 from cuco_ray.judge.diagnosis import Comparison
 from cuco_ray.judge.finding import Finding
@@ -105,12 +105,17 @@ class Oracle:
         self, step: Observed, rank: int, name: str, raw: Array, expected: Array | None
     ) -> Finding | None:
         case, spec = step.case, self._workload.outputs[name]
-        if case.expected and (more := case.expected[rank].get(f"{name}.atol")):
-            spec = spec.model_copy(update={"atol": spec.atol + more})
+        each = case.expected[rank].get(f"{name}.atol") if case.expected else None
+        if each is not None:  # the reference's own allowance, value by value
+            each = each + spec.atol
+            spec = spec.model_copy(update={"atol": float(np.nanmedian(sample(self._xp, each))) if each.size else 0})
         plain, tolerance = case.draw.values is Values.PLAIN, Tolerance(spec.atol, spec.rtol)
         if expected is not None:
             theirs = None if plain or step.baseline is None else self._values(case, step.baseline[rank], name)
             tolerance = self._tolerances.of(case, rank, name, spec, expected, theirs)
+        if each is not None:
+            tighter = min(tolerance.atol / spec.atol, 1) if spec.atol else 1
+            tolerance = replace(tolerance, each=each * tighter + max(tolerance.atol - spec.atol, 0))
         if case.draw.values is Values.NUDGED or (expected is None and not plain):
             return None
         comparison = Comparison(self._xp, spec, spec.dimensions(case.dims), raw, expected, tolerance)
@@ -232,7 +237,9 @@ class Oracle:
                         raise fault(f"reference gave {name} NaN or infinity. If an input has a domain, {_RANGE}")
                     flattened[id(result[name])] = values.reshape(-1)
                 expected[rank][name] = flattened[id(result[name])]
-                expected[rank][f"{name}.atol"] = float(result.get(f"{name}.atol", 0))  # more, for these inputs
+                if (more := result.get(f"{name}.atol")) is not None:
+                    each = self._reference.guarded(partial(self._xp.broadcast_to, self._xp.asarray(more), values.shape))
+                    expected[rank][f"{name}.atol"] = each.astype("float32").reshape(-1)
         return expected
 
     def _neighbours(self, step: Observed, rank: int, name: str) -> dict[str, Array]:

@@ -29,6 +29,7 @@ class Tolerance:
     rtol: float
     excused: Array | None = None  # a mask of the values that may be anything
     why: str = ""  # it is not the workload's own
+    each: Array | None = None  # in place of atol, one for each value
     rms: float | None = None  # the most for all values' errors together
 
 

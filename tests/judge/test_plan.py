@@ -121,6 +121,13 @@ def test_roundings_give_a_tolerance_that_follows_the_values(rows, scale):
     assert judge(work, lambda xs, rank: ring(xs, rank, 0xFFFC0000))[0].cause == "imprecise"
 
 
+def test_a_reference_may_allow_more_in_some_rows():
+    first_row = "'y.atol': 0.5 * (xp.arange(dims['rows']) == 0)[:, None], 'y':"
+    work = workload(SUM.replace("'y':", first_row))
+    assert judge(work, lambda xs, rank: sum(xs) + 0.4 * (np.arange(16) == 0)[:, None]) == (None, [])
+    assert "within [1:2," in judge(work, lambda xs, rank: sum(xs) + 0.4 * (np.arange(16) < 2)[:, None])[0].message
+
+
 def test_where_the_baseline_has_no_answer_any_will_do():
     def unit(xs, rank, floor=0):
         return sum(x / np.maximum(abs(x).max(1, keepdims=True), floor) for x in xs)
