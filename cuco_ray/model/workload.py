@@ -80,6 +80,11 @@ class Workload(Record):
     step_graph: StepGraph | None = None
 
     @property
+    def standalone(self) -> bool:
+        """A program that checks and times itself."""
+        return self.kind == "mpi"
+
+    @property
     def tensors(self) -> dict[str, TensorSpec]:
         return {**self.outputs, **self.inputs}
 

@@ -72,7 +72,7 @@ async def lower(
 
 
 async def _by_rules(job: Job, judge: Judge, backend: CommBackend, calls: str) -> Lowering:
-    if job.workload.kind == "mpi":
+    if job.workload.standalone:
         return _refused(backend, f"{calls} cannot be lowered by rules, which need the kernel contract (docs/mpi.md).")
     try:
         attempts = _attempts(job, backend)

@@ -70,7 +70,7 @@ class Rewriter:
             problem=failures[-1],
             repairing=repairing,
             directive=conservative(self._backend),
-            kernel=self._job.workload.kind == "kernel",
+            kernel=not self._job.workload.standalone,
             keep=_KEPT,
         )
         messages = ({"role": "system", "content": self._system}, {"role": "user", "content": task})
@@ -89,7 +89,7 @@ class Rewriter:
             declared = read_directive(source)
         except ValueError as error:
             return Verdict.rejected("propose", "directive", str(error))
-        if self._job.workload.kind == "kernel" and (declared is None or declared.backend != self._backend):
+        if not self._job.workload.standalone and (declared is None or declared.backend != self._backend):
             return Verdict.rejected("propose", "directive", f"declare CUCO_DIRECTIVE({conservative(self._backend)});")
         return None
 
