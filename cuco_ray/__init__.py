@@ -11,10 +11,11 @@ _EXPORTS = {
     "optimize": "cuco_ray.api",
     "resume": "cuco_ray.api",
     "evaluate": "cuco_ray.api",
+    "build": "cuco_ray.api",
     "analyze": "cuco_ray.api",
     "transform": "cuco_ray.api",
     "status": "cuco_ray.api",
-    "write_report": "cuco_ray.report",
+    "write_report": "cuco_ray.api",
     "export_winner": "cuco_ray.export",
     "init_workload": "cuco_ray.frontends.cuda",
     "diagnose": "cuco_ray.doctor",
@@ -27,7 +28,7 @@ _EXPORTS = {
 __all__ = list(_EXPORTS)
 
 if TYPE_CHECKING:
-    from cuco_ray.api import analyze, evaluate, optimize, resume, status, transform
+    from cuco_ray.api import analyze, build, evaluate, optimize, resume, status, transform, write_report
     from cuco_ray.config import Config
     from cuco_ray.doctor import diagnose
     from cuco_ray.errors import CucoError
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from cuco_ray.frontends.cuda import init_workload
     from cuco_ray.model.result import Progress, Result
     from cuco_ray.model.verdict import Verdict
-    from cuco_ray.report import write_report
 
 
 def __getattr__(name: str) -> Any:

@@ -1,32 +1,40 @@
 """The Python API. Keywords match the flags of the commands. Whatever stops a job is a CucoError."""
 
 import contextlib
+import dataclasses
+import logging
 import os
 import re
+import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
+from cuco_ray import backends, jobs, workloads
 from cuco_ray import config as configs
-from cuco_ray import jobs, workloads
 from cuco_ray.actors import connection
-from cuco_ray.actors.layout import Layout
-from cuco_ray.actors.loop import sigterm_interrupts
+from cuco_ray.backends import cache, process
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.config import Config
-from cuco_ray.errors import InputError
+from cuco_ray.errors import CucoError, InputError
 from cuco_ray.jobs import Names, WorkloadSource, make_job
 from cuco_ray.model.directive import CommBackend
+from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.places import is_uri
-from cuco_ray.model.result import Progress, Result, Trial
+from cuco_ray.model.result import Built, Progress, Result, Trial
+from cuco_ray.model.source import uses_gin
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.reading.text import suggestion
-from cuco_ray.store import folder
+from cuco_ray.run.layout import Layout
+from cuco_ray.run.thread import signals_interrupt
+from cuco_ray.store import files, folder, secrets
 
 if TYPE_CHECKING:
-    from cuco_ray.search.fast_path import Analysis
+    from cuco_ray.frontends.cuda.analysis import Analysis
+
+_log = logging.getLogger("cuco_ray")
 
 OnProgress = Callable[[Progress], None] | None
 
@@ -51,22 +59,31 @@ def optimize(
     """Run the fast path and then the search, and measure the winner afresh.
 
     `out` is a new folder or a URI; the default is runs/NAME-TIME. `on_progress` is called in this thread, about twice
-    a second. A Ray that the caller has started is joined and left running. On Ctrl-C or SIGTERM the run's files are
-    written, and KeyboardInterrupt is raised.
+    a second. A Ray that the caller has started is joined and left running. On Ctrl-C, SIGTERM or SIGHUP the run's
+    files are written, and KeyboardInterrupt is raised.
     """
     search = {"candidates": candidates, "islands": islands, "seed": seed}
-    settings = configs.load(config, {"search": search, "llm": {"url": llm, "model": model}})
+    settings = configs.load(config, {"search": search, "llm": {"url": llm, "model": model}}, workload=workload)
     job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, sms=sms, address=address)
+    workloads.require_filled(job.workload)
     layout = Layout.of(job, settings, connection.lone_machine_gpus(address))
     out = out or _default_folder(job)
     notes = _advice(job, backend, out)
-    location = jobs.location(workload)  # before `out` exists: it may be named like a built-in workload
-    with (
-        sigterm_interrupts(),
-        contextlib.closing(folder.RunFolder(out, "new", upload_seconds=settings.cluster.upload_seconds)) as run,
-    ):
-        run.journal.add_facts(job=job, source=location, config=settings)
-        return _carry_out(run, settings, layout, address, on_progress, notes)
+    source, file = jobs.location(workload), jobs.file_of(config)  # before `out` exists: it may be named like a built-in
+    urls = secrets.hide(settings.model_dump(mode="json"))["llm"]["url"]
+    flags: dict[str, Any] = {"shape": [name for name in job.shapes if shape and name != "sim"], "ranks": ranks}
+    flags |= {"sms": sms, "config": file, **search, "llm": ",".join(urls) if llm else None}
+    flags |= {"model": ",".join(settings.llm.model) if model else None}
+    arguments = [source or job.workload.name, *_as_flags(flags)]
+    with _writing_run(out, "new", settings.cluster.upload_seconds) as run:
+        run.journal.add_facts(job=job, source=source, arguments=arguments, config=settings, config_file=file)
+        return _carry_out(run, job, settings, layout, address, on_progress, notes)
+
+
+def _as_flags(flags: dict[str, Any]) -> Iterator[str]:
+    for name, given in flags.items():
+        for value in given if isinstance(given, list) else [given] * (given is not None):
+            yield from (f"--{name}", str(value))
 
 
 def resume(
@@ -85,31 +102,44 @@ def resume(
     A run whose workload folder or hardware has changed is refused. With `force` it goes on, with its own copy of the
     workload, and the winner is measured on the hardware that is there now.
     """
-    with sigterm_interrupts(), contextlib.closing(folder.RunFolder(out, "resume")) as run:
+    with _writing_run(out, "resume") as run:
         if run.journal.fact("job") is None:
             raise InputError(
                 f"The journal in {run.out} is empty. If this is a copy, bring run.db-wal along. "
                 "Otherwise the run was killed before it began: start it again in another folder."
             )
-        job, before = run.journal.job(), Config.model_validate(run.journal.config())
         flags = {"search": {"candidates": candidates}, "llm": {"url": llm, "model": model}}
-        settings = configs.load(config, flags, base=before)
+        settings, gpus = jobs.resumed_config(run.journal, config, flags), connection.lone_machine_gpus(address)
         run.upload_seconds = settings.cluster.upload_seconds
-        if (settings.judge, settings.sim) != (before.judge, before.sim):
-            raise InputError("The `judge` and `sim` sections cannot change during a run. Start a new run for that.")
         notes = []
-        if changed := jobs.changes(job.workload, where := run.journal.fact("source")):
+        if changed := jobs.changes(
+            Job.model_validate(run.journal.history("job")[0]), where := run.journal.fact("source")
+        ):
             notes.append(f"The workload in {where} has changed since the run began ({', '.join(changed)}).")
             if not force:
                 raise InputError(f"{notes[0]} Start a new run, or add --force to go on with the run's own copy.")
-        job = job.model_copy(update={"nccl_env": settings.cluster.nccl_env})
-        layout = Layout.of(job, settings, connection.lone_machine_gpus(address))
-        run.journal.add_facts(job=job)
-        return _carry_out(run, settings, layout, address, on_progress, notes, any_hardware=force)
+        job = jobs.resumed(run.journal, settings, gpus, force=force)
+        layout = Layout.of(job, settings, gpus)
+        if file := jobs.file_of(config):
+            run.journal.add_facts(config_file=file)
+        return _carry_out(run, job, settings, layout, address, on_progress, notes, any_hardware=force)
+
+
+@contextlib.contextmanager
+def _writing_run(out: str | Path, mode: folder.Mode, upload_seconds: float = 2) -> Iterator[folder.RunFolder]:
+    """Whatever stops the run gets a note on how to go on, if there is something to go on with."""
+    with signals_interrupt(), contextlib.closing(folder.RunFolder(out, mode, upload_seconds=upload_seconds)) as run:
+        try:
+            yield run
+        except (KeyboardInterrupt, CucoError) as stop:
+            if not isinstance(stop, InputError) and run.journal.in_place and run.journal.trial(0):
+                stop.add_note(f"What was recorded is safe. To go on: cuco-ray resume {shlex.quote(run.out)}")
+            raise
 
 
 def _carry_out(
     run_folder: folder.RunFolder,
+    job: Job,
     settings: Config,
     layout: Layout,
     address: str | None,
@@ -118,19 +148,26 @@ def _carry_out(
     *,
     any_hardware: bool = False,
 ) -> Result:
-    from cuco_ray.actors.placement import place
-    from cuco_ray.actors.run import Run
+    from cuco_ray.run.run import Run
 
-    with Run(run_folder, settings, on_progress, any_hardware=any_hardware) as run:
+    with Run(run_folder, job, settings, on_progress, any_hardware=any_hardware) as run:
+        from cuco_ray.actors.pool import place
+
         for note in notes:
             run.ledger.say(note)
         run.start(place(run.job, settings, layout, address))
         return run.finish(run.search())
 
 
+def _in_ray_job() -> bool:
+    """Ray deletes the working folder that it gives a job or a task."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or "runtime_resources" in Path.cwd().parts
+
+
 def _default_folder(job: Job) -> Path:
+    runs = Path.home() / "cuco-ray" / "runs" if _in_ray_job() else Path("runs")
     stem = re.sub(r"[^\w.+-]", "_", job.workload.name) + time.strftime("-%Y%m%d-%H%M%S")
-    names = (Path("runs", stem + f"-{number}" * (number > 1)) for number in range(1, 1000))
+    names = (runs / (stem + f"-{number}" * (number > 1)) for number in range(1, 1000))
     return next(name for name in names if not name.exists())
 
 
@@ -138,10 +175,8 @@ def _advice(job: Job, backend: str, out: str | Path) -> list[str]:
     notes = []
     if backend == "auto" and job.backend == "sim":
         notes.append("This machine has no GPU, so kernels run on the simulator.")
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not is_uri(str(out)) and not str(out).startswith(("/", "~")):
+    if _in_ray_job() and not is_uri(str(out)) and not str(out).startswith(("/", "~")):
         notes.append(f"{out} lies in this job's working folder, which Ray deletes. Give --out a full path or a URI.")
-    if warning := workloads.placeholder_warning(job.workload):
-        notes.append(f"Warning: {warning}")
     return notes
 
 
@@ -157,30 +192,52 @@ def evaluate(
     address: str | None = None,
 ) -> Verdict:
     """Take one kernel through the whole cascade. Ray is used only on a cluster, and never started."""
-    settings = configs.load(config)
+    settings = configs.load(config, workload=workload)
     job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, sms=sms, address=address)
-    source = workloads.read_source(Path(file))
-    with sigterm_interrupts():
-        if connection.lone_machine_gpus(address) is None:
-            from cuco_ray.actors import single
+    return _judge(job, settings, workloads.read_source(Path(file)), address)[0]
 
-            return single.judge(job, settings, source, address)
+
+def _judge(job: Job, settings: Config, source: str, address: str | None) -> tuple[Verdict, Hardware]:
+    with signals_interrupt():
+        if connection.lone_machine_gpus(address) is None:
+            from cuco_ray.actors.pool import place
+            from cuco_ray.run.single import judge_on
+
+            layout = dataclasses.replace(Layout.of(job, settings, None), groups=1, llm=None)
+            with place(job, settings, layout, address) as pool:
+                return judge_on(pool, job, source)
         with _local_cascade(job, settings) as cascade:
             verdict = cascade.judge(source)
-            return cascade.judge(source) if verdict.retry else verdict
+            return cascade.judge(source) if verdict.retry else verdict, cascade.hardware
 
 
 def _local_cascade(job: Job, settings: Config) -> Cascade:
-    if job.backend == "cuda" and settings.cluster.nodes_per_group > 1:
+    if backends.of(job).uses_gpus and settings.cluster.nodes_per_group > 1:
         raise InputError("cluster.nodes_per_group asks for several nodes. Name their Ray cluster with --address.")
+    process.require(job.sandbox)
     return Cascade(job)
+
+
+def build(workload: WorkloadSource, file: str | Path, *, arch: str = "sm_90a", config: configs.Source = None) -> Built:
+    """Compile one kernel for a GPU, which this machine need not have. Nothing of it is run."""
+    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
+        raise InputError(f"--arch is {arch!r}. Name one as nvcc does, such as sm_80, sm_90a or sm_100a.")
+    job = make_job(workload, configs.load(config, workload=workload), backend="cuda")
+    source = workloads.read_source(Path(file))
+    with signals_interrupt():
+        built = backends.of(job).compile(arch, source, native_gin=uses_gin(source))
+    if not isinstance(built, Verdict):
+        return Built(status="ok", arch=arch, resources=built.resources, notes=built.notes)
+    if "Unsupported gpu architecture" in built.message:
+        raise InputError(f"This nvcc cannot build for {arch}. `nvcc --list-gpu-code` lists what it can.")
+    return Built(status=built.status, arch=arch, message=built.message)
 
 
 def analyze(file: str | Path) -> "Analysis":
     """Find the host NCCL calls that move data, and what feeds and consumes them."""
-    from cuco_ray.search import fast_path
+    from cuco_ray.frontends.cuda import analysis
 
-    return fast_path.analyze(workloads.read_source(Path(file)))
+    return analysis.analyze(workloads.read_source(Path(file)))
 
 
 def transform(
@@ -195,8 +252,11 @@ def transform(
     llm: Names = None,
     model: Names = None,
 ) -> Trial:
-    """The fast path alone, on this machine. `out` is written only if the result passes the judge."""
-    from cuco_ray.actors.inline import lower_here
+    """The fast path alone, on this machine.
+
+    `out` is written only if the result passes the judge, and replaces only what an earlier call wrote there.
+    """
+    from cuco_ray.run.single import lower_here
 
     if comm not in (known := get_args(CommBackend)):
         raise InputError(f"--comm cannot be {comm!r}. {suggestion(str(comm), known)}")
@@ -205,16 +265,55 @@ def transform(
         raise InputError(f"Cannot write {target}. Name a file in a folder that exists.")
     if target and target.exists() and any(map(target.samefile, workloads.input_files(workload))):
         raise InputError(f"{target} is one of the workload's own files. Name a new one, which may lie under seeds/.")
-    settings = configs.load(config, {"llm": {"url": llm, "model": model}})
+    if target:
+        _refuse_to_replace(target)
+    settings = configs.load(config, {"llm": {"url": llm, "model": model}}, workload=workload)
     job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, address="local")
-    with sigterm_interrupts(), _local_cascade(job, settings) as cascade:
+    with signals_interrupt(), _local_cascade(job if settings.llm.url else job.without_model(), settings) as cascade:
         trial = lower_here(cascade, settings.llm, cast(CommBackend, comm))
     if target and trial.verdict.ok:
-        try:
-            target.write_text(trial.candidate.source, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"Cannot write {target}: {error.strerror}.") from None
+        _refuse_to_replace(target)  # it may have been edited meanwhile
+        kernel = trial.candidate.source.encode()
+        with files.writing(target):
+            target.write_bytes(kernel)
+        with contextlib.suppress(OSError):
+            _receipt(target, kernel).parent.mkdir(parents=True, exist_ok=True)
+            _receipt(target, kernel).touch()
     return trial
+
+
+def _receipt(path: Path, content: bytes) -> Path:
+    """It exists if we wrote this there. A stamp in the file would make it differ from the text that was judged."""
+    return cache.root() / "written" / files.digest(bytes(path.resolve()) + content)
+
+
+def _refuse_to_replace(path: Path) -> None:
+    if path.is_file() and (content := path.read_bytes()) and not _receipt(path, content).exists():
+        raise InputError(f"{path} exists, and is not as cuco-ray wrote it. Name another file, or remove this one.")
+
+
+def write_report(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+    """Write the report of a run, finished or not, and return its path.
+
+    The default is report.html in the run's folder, or in the current one when `run` is a URI.
+    """
+    from cuco_ray.report.page import render
+
+    usual = (Path() if is_uri(str(run)) else Path(run).expanduser()) / folder.REPORT
+    path = Path(out).expanduser() if out else usual
+    path = path / folder.REPORT if path.is_dir() else path
+    with folder.read(str(run)) as reader:
+        page = files.stamped(render(reader).encode(errors="replace"))
+    try:
+        if path.exists() and (not path.is_file() or ((old := path.read_bytes()) and not files.is_stamped(old))):
+            if is_uri(str(run)) or path.resolve() != usual.resolve():
+                raise InputError(f"{path} exists, and is no report as cuco-ray wrote it. Name another, or remove it.")
+            _log.warning(f"{path} was not as cuco-ray had written it, so it is kept as {files.keep(path, old).name}.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.replace(path, page)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {files.trouble(error)}. Name another place with --out.") from None
+    return path
 
 
 def status(out: str | Path) -> Progress:
@@ -223,7 +322,7 @@ def status(out: str | Path) -> Progress:
     with folder.read(out) as run:
         if run.fact("job") is None:
             raise InputError(f"The run in {out} has not begun yet.")
-        progress = run.progress()
+        progress = run.progress(running=running)
     if running or progress.phase == "done":
         return progress
     return progress.model_copy(update={"phase": "stopped", "groups": 0, "seconds_left": None})

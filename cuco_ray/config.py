@@ -1,5 +1,7 @@
-"""All settings of a run: a YAML file, with flags on top."""
+"""All settings of a run: the workload's own file, the user's file, and flags on top."""
 
+import functools
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +18,8 @@ from cuco_ray.model.settings.sim import SimSettings
 from cuco_ray.reading.document import Document, read_document
 from cuco_ray.reading.records import conform, validate
 
+_log = logging.getLogger("cuco_ray")
+
 
 class Config(Record):
     search: SearchSettings = SearchSettings()
@@ -29,17 +33,62 @@ class Config(Record):
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 
 
-def load(source: Source = None, overrides: Mapping[str, Any] | None = None, *, base: Config | None = None) -> Config:
-    """`base`, changed by what `source` sets, then by `overrides`, in which None means "not given".
+# A workload may come from anyone, so its own file cannot send a key, run a program or leave the sandbox.
+_USERS_ONLY = ("llm.url", "llm.api_key_env", "llm.vllm.command", "llm.vllm.args", "cluster.nccl_env", "sandbox")
 
-    Raises InputError.
+
+def load(
+    source: Source = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    base: Config | None = None,
+    workload: object = None,
+) -> Config:
+    """`base`, changed by the config.yaml in the folder `workload`, then by `source`, then by `overrides`.
+
+    In `overrides`, None means "not given". Raises InputError.
     """
     document = _document(source)
     flags = Document("", _given(overrides or {}))
-    values = base.model_dump() if base else {}
-    for layer in (document, flags):
-        values = _merged(values, conform(Config, layer.data or {}, layer))
+    layers = [conform(Config, layer.data or {}, layer) for layer in (document, flags)]
+    if (own := _file_of(workload)) and not (isinstance(source, str | os.PathLike) and own.samefile(document.name)):
+        layers.insert(0, _safe_part(_document(own), functools.reduce(_merged, layers)))
+    values = functools.reduce(_merged, layers, base.model_dump() if base else {})
     return _anchored(validate(Config, values, document, overriding=flags))
+
+
+def _file_of(workload: object) -> Path | None:
+    """Only a workload's folder has one: beside a lone source file, config.yaml is some other program's."""
+    if not isinstance(workload, str | os.PathLike):
+        return None
+    path = Path(workload).expanduser()
+    folder = path.parent if _is_yaml(path) and path.is_file() else path
+    found = {file.stem.lower(): file for file in sorted(folder.glob("*"), reverse=True) if _is_yaml(file)}
+    return found.get("config") if "workload" in found or folder != path else None
+
+
+def _is_yaml(file: Path) -> bool:
+    return file.suffix.lower() in (".yaml", ".yml")
+
+
+def _safe_part(document: Document, users: Mapping[str, Any]) -> dict[str, Any]:
+    values = conform(Config, document.data or {}, document)
+    validate(Config, _merged(values, {"llm": {"url": "vllm:"}}) if _holder(values, "llm.model") else values, document)
+    # A model's name means nothing without a source.
+    for field in (*_USERS_ONLY, *(() if _holder(users, "llm.url") else ["llm.model"])):
+        if holder := _holder(values, field):
+            del holder[field.rpartition(".")[2]]
+            if not _holder(users, field):
+                _log.warning(f"{field} in {document.name} is not used. If you trust the file, name it with --config.")
+    return values
+
+
+def _holder(values: Any, field: str) -> Any:
+    """The section that sets this field, if one does."""
+    *sections, key = field.split(".")
+    for section in sections:
+        values = values.get(section) if isinstance(values, Mapping) else None
+    return values if isinstance(values, Mapping) and key in values else None
 
 
 def _anchored(config: Config) -> Config:

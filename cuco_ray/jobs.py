@@ -1,21 +1,24 @@
-"""From what a user asks for to a Job, and whether a recorded Job is still what they have."""
+"""From what a user asks for to a Job, for a new run or from a recorded one."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from cuco_ray import parts, workloads
+from cuco_ray import backends, parts, workloads
+from cuco_ray import config as configs
 from cuco_ray.actors.connection import lone_machine_gpus
 from cuco_ray.config import Config
 from cuco_ray.errors import InputError
 from cuco_ray.model.job import Job
 from cuco_ray.model.workload import Workload
 from cuco_ray.reading.text import suggestion
+from cuco_ray.store import secrets
+from cuco_ray.store.reader import Reader
 
 WorkloadSource = str | Path | Workload
 Names = str | Sequence[str] | None
-
-_BACKENDS = ("auto", "cuda", "sim")
 
 
 def make_job(
@@ -28,16 +31,17 @@ def make_job(
     sms: int | None = None,
     address: str | None = None,
 ) -> Job:
-    loaded = workloads.load(workload)
-    if backend not in _BACKENDS:
-        raise InputError(f"There is no back end {backend!r}. {suggestion(str(backend), _BACKENDS)}")
+    kinds = get_args(Workload.model_fields["kind"].annotation)
+    if backend not in (known := ["auto", *(name for name in backends.BACKENDS if name not in kinds)]):
+        raise InputError(f"There is no back end {backend!r}. {suggestion(str(backend), known)}")
+    loaded = workloads.load(workload, ranks)
     if backend == "auto":
         backend = "sim" if lone_machine_gpus(address) == 0 else "cuda"
 
-    shapes = tuple(dict.fromkeys([shape] if isinstance(shape, str) else shape or ()))
-    for name in shapes:
-        if name not in loaded.shapes:
-            raise InputError(f"{loaded.name} has no shape {name!r}. {suggestion(str(name), loaded.shapes)}")
+    names = []
+    for wanted in [shape] if isinstance(shape, str) else shape or ():
+        loaded, name = workloads.with_shape(loaded, str(wanted))
+        names.append(name)
     if ranks is not None and ranks not in loaded.ranks:
         counts = ", ".join(map(str, sorted(loaded.ranks)))
         raise InputError(
@@ -51,7 +55,7 @@ def make_job(
         sim = sim.model_copy(update={"nodes": config.cluster.nodes_per_group})
     fields: dict[str, Any] = {
         "backend": backend,
-        "shapes": shapes or ("sim" if backend == "sim" else "default",),
+        "shapes": tuple(dict.fromkeys(names)) or ("sim" if backend == "sim" else "default",),
         "ranks": ranks or loaded.ranks[0],
         "sandbox": config.sandbox,
         "parts": parts.installed(),
@@ -59,19 +63,66 @@ def make_job(
     return Job(workload=loaded, sms=sms, judge=config.judge, sim=sim, nccl_env=config.cluster.nccl_env, **fields)
 
 
+def resumed(run: Reader, config: Config, gpus: int | None, *, force: bool) -> Job:
+    """A recorded run's job under today's settings. `gpus` is None on a cluster."""
+    first = Job.model_validate(run.history("job")[0])
+    job = run.job().model_copy(update={"backend": first.backend, "shapes": first.shapes})
+    now = {"nccl_env": config.cluster.nccl_env, "sandbox": config.sandbox, "parts": job.parts or parts.installed()}
+    if backends.of(job).uses_gpus and gpus == 0:
+        if not force and run.job().backend == job.backend:
+            raise InputError(
+                "The run began on GPUs, and this machine has none. Resume it where there are some, or add --force "
+                "to go on with the simulator, whose modelled times then replace the result."
+            )
+        now |= {"backend": "sim", "shapes": ("sim",)}
+    return job.model_copy(update=now)
+
+
+def resumed_config(run: Reader, source: configs.Source, flags: dict[str, Any]) -> Config:
+    """The journal holds no secrets. They come from `source` and `flags`, or from the files that first gave them."""
+    before = Config.model_validate(run.fact("config"))
+    settings = configs.load(source, flags, base=before)
+    if (settings.judge, settings.sim) != (before.judge, before.sim):
+        raise InputError("The `judge` and `sim` sections cannot change during a run. Start a new run for that.")
+    values = settings.model_dump(mode="json")
+    for file in reversed(run.history("config_file")):
+        if secrets.missing(values):
+            with contextlib.suppress(InputError):
+                original = configs.load(file, base=before, workload=run.fact("source"))
+                values = secrets.restore(values, original.model_dump(mode="json"))
+    if settings.llm.url and (missing := secrets.missing(values)):
+        raise InputError(
+            f"{' and '.join(missing)} may hold a secret, so the run did not save all of it. "
+            f"Give it again with {'--llm or ' * ('llm.url' in missing)}--config."
+        )
+    return Config.model_validate(values)
+
+
+def file_of(config: configs.Source) -> str | None:
+    return str(Path(config).expanduser().absolute()) if isinstance(config, str | os.PathLike) else None
+
+
 def location(workload: WorkloadSource) -> str | None:
     """Where to look for a workload's files later. None for one that is built in, or was made in Python."""
+    if not isinstance(workload, Workload) and (step := workloads.python_step(workload)):
+        return f"{step[0].absolute()}:{step[1]}"
     if isinstance(workload, Workload) or not (path := Path(workload).expanduser()).exists():
         return None
     return str(path.absolute())
 
 
-def changes(recorded: Workload, where: str | None) -> list[str]:
+def changes(job: Job, where: str | None) -> list[str]:
     """The parts that differ at `where`. A run needs only its own copy, so files that are gone are no change."""
-    if where is None or not Path(where).exists():
+    step = workloads.python_step(where or "")
+    if where is None or not (step[0] if step else Path(where)).exists():
         return []
     try:
+        if step and (function := job.workload.function):  # tracing it again would be slow
+            texts = {step[0].name: function.source} | function.modules
+            return [name for name, text in texts.items() if workloads.read_source(step[0].parent / name) != text]
         now = workloads.load(where)
+        for shape in job.shapes:
+            now, _ = workloads.with_shape(now, shape)
     except InputError:
         return ["it no longer loads"]
-    return [name for name, value in recorded if name != "description" and getattr(now, name) != value]
+    return [name for name, value in job.workload if name != "description" and getattr(now, name) != value]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from cuco_ray import config as configs
+from cuco_ray import workloads
 from cuco_ray.actors.connection import connect, lone_machine_gpus
 from cuco_ray.actors.trainable import Search
 from cuco_ray.errors import InputError
@@ -36,11 +37,13 @@ def trainable(
     if step < 1:
         raise InputError(f"step is {step}. Give the number of candidates in an iteration, 1 or more.")
     search = {"candidates": candidates, "islands": islands, "seed": seed}
-    base = configs.load(config, {"search": search, "llm": {"url": llm, "model": model}})
+    base = configs.load(config, {"search": search, "llm": {"url": llm, "model": model}}, workload=workload)
     if base.llm.kind == "dir":
         raise InputError("Tune cannot wait for a mailbox. Give llm a server's URL, or vllm:MODEL.")
+    job = make_job(workload, base, backend=backend, shape=shape, ranks=ranks, sms=sms)
+    workloads.require_filled(job.workload)
     attributes = {
-        "job": make_job(workload, base, backend=backend, shape=shape, ranks=ranks, sms=sms),
+        "job": job,
         "base": base,
         "lone_gpus": lone_machine_gpus(None),
         "out": str(out).rstrip("/") if is_uri(str(out)) else str(Path(out).expanduser().absolute()),

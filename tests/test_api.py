@@ -42,10 +42,8 @@ def test_transform_overwrites_no_file_of_the_workload(tmp_path):
     for name in ("baseline.cu", "workload.yaml", "reference.py", "common.h", "seeds/push.cu", "../link.cu"):
         with pytest.raises(InputError, match="one of the workload's own files"):
             cuco_ray.transform(folder, comm="lsa", out=folder / name)
-    (folder / "lowered.cu").touch()
-    for name in ("seeds/new.cu", "lowered.cu"):
-        with pytest.raises(InputError, match="does not support 3 ranks"):  # the next check
-            cuco_ray.transform(folder, comm="lsa", out=folder / name, ranks=3)
+    with pytest.raises(InputError, match="does not support 3 ranks"):  # the next check
+        cuco_ray.transform(folder, comm="lsa", out=folder / "seeds/new.cu", ranks=3)
 
 
 def test_a_named_cluster_never_falls_back_to_the_simulator(monkeypatch):

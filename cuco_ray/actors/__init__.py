@@ -1,1 +1,1 @@
-"""The search on Ray. No other package imports Ray."""
+"""The pool of a run, on Ray. No other package imports Ray."""

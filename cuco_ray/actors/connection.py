@@ -9,10 +9,13 @@ import site
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
@@ -20,8 +23,15 @@ import psutil
 from cuco_ray.backends.cuda.devices import count_gpus
 from cuco_ray.errors import InputError, SetupError
 
-_AGENTS = ("ray::DashboardAgent", "ray::RuntimeEnvAgent")
 _USERS_HOME = "CUCO_RAY_USERS_HOME"
+_MARK = "CUCO_RAY_PRIVATE_RAY"  # in the environment of a private Ray's processes, with its own folder as the value
+_LONGEST_TEMP = 24  # Ray's socket paths add up to 83 bytes, and Unix allows 107
+
+# Once its input closes, as it does however we end: kill what has the mark $1, then remove the folders.
+_JANITOR = """read -r _; mark=$1; shift
+for _ in 1 2 3; do grep -lzxsF "$mark" /proc/[0-9]*/environ | cut -d/ -f3 | xargs -r kill -KILL; sleep 0.05; done
+rm -rf "$@"
+"""
 
 
 def _joined() -> bool:
@@ -47,70 +57,111 @@ def local_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@contextlib.contextmanager
-def connect(address: str | None = None, *, cpus: int | None = None) -> Iterator[bool]:
-    """Yields whether the cluster is a private one, which then has `cpus` logical CPUs. A caller's is left running."""
-    if _joined():
-        yield False
-        return
-    address = named_address(address)
-    with contextlib.ExitStack() as stack:
-        if not address:
-            stack.enter_context(loopback())
+class Connection:
+    """Ours to Ray. A process has only one, so overlapping runs share it, and the last one closes it."""
+
+    lock = threading.RLock()
+    current: "Connection | None" = None
+
+    def __init__(self, address: str | None, cpus: int) -> None:
+        self.address, self.users = address, 0
+        self._vital: list[psutil.Process] = []
+        with contextlib.ExitStack() as stack:
+            if not address:
+                scratch, logs = stack.enter_context(_janitor())
+                stack.enter_context(loopback(within=scratch))
+            import ray
+
+            # Ray's processes die with the thread that started them, and the caller's may end before another run.
+            owner = stack.enter_context(ThreadPoolExecutor(1, "cuco-ray connection"))
+            stack.callback(lambda: owner.submit(ray.shutdown).result())
+            (owner.submit(_join, address) if address else owner.submit(self._start, cpus, scratch, logs)).result()
+            if threading.current_thread() is threading.main_thread() and (ours := signal.getsignal(signal.SIGTERM)):
+                signal.signal(signal.SIGTERM, ours)  # Ray's native code has put its own in front
+            self.close = stack.pop_all().close
+
+    def _start(self, cpus: int, scratch: str, logs: str) -> None:
         import ray
 
-        stack.callback(ray.shutdown)
-        with _keeping_sigterm_handler():
-            if address:
-                _join(address)
-            else:
-                _start(cpus or local_cpus())
-                stack.enter_context(_taking_agents_along())
-                return_home()
-        yield not address
+        others = psutil.Process().children()
+        try:
+            # Without SPT_NOENV, the titles that Ray gives its processes overwrite the mark.
+            with _environment({_MARK: scratch, "SPT_NOENV": "1", "TMPDIR": scratch}):
+                ray.init(
+                    "local",
+                    num_cpus=cpus,
+                    num_gpus=count_gpus(),
+                    object_store_memory=1 << 30,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    job_config=_job_config(sysconfig.get_path("stdlib")),
+                    _temp_dir=logs,
+                )
+        except Exception as error:  # Ray raises a bare Exception when its start takes over 30 s
+            raise SetupError(
+                f"Ray did not start: {error}\nOn a busy machine, try again; its start is three times quicker once "
+                f"`{sys.executable} -m compileall -q {Path(ray.__file__).parent}` has run."
+            ) from error
+        return_home()
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child not in others and child.name() in ("raylet", "gcs_server"):
+                    self._vital.append(child)
+
+    def is_alive(self) -> bool:
+        """Nobody would restart a private Ray."""
+        try:
+            return all(process.status() != psutil.STATUS_ZOMBIE for process in self._vital)
+        except psutil.NoSuchProcess:
+            return False
 
 
-def _start(cpus: int) -> None:
-    import ray
-
+@contextlib.contextmanager
+def connect(address: str | None = None, *, cpus: int | None = None) -> Iterator[Connection | None]:
+    """Yields the connection if it is to a private Ray, which gets `cpus` logical CPUs. A caller's is left running."""
+    address = named_address(address)
+    with Connection.lock:
+        if Connection.current is None and not _joined():
+            Connection.current = Connection(address, cpus or local_cpus())
+        if ours := Connection.current:
+            if address not in (None, ours.address):
+                raise InputError(f"This process is using another Ray than {address}. Start a process for each.")
+            ours.users += 1
     try:
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            num_gpus=count_gpus(),
-            object_store_memory=1 << 30,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
-    except Exception as error:  # Ray raises a bare Exception when its start takes over 30 s
-        raise SetupError(
-            f"Ray did not start: {error}\nOn a busy machine, try again; its start is three times quicker once "
-            f"`{sys.executable} -m compileall -q {Path(ray.__file__).parent}` has run. Its logs are in /tmp/ray."
-        ) from error
+        yield ours if ours and not ours.address else None
+    finally:
+        with Connection.lock:
+            if ours:
+                ours.users -= 1
+            if ours and not ours.users:
+                Connection.current = None
+                ours.close()
 
 
-def life_check() -> Callable[[], None]:
-    """For a private Ray, which nobody would restart: a function that raises SetupError once it has died."""
-    vital = _children(lambda process: process.name() in ("raylet", "gcs_server"))
+def _job_config(*first: str) -> Any:
+    """Ray has its workers import from the current folder before all else, where a fractions.py would end them."""
+    from ray.job_config import JobConfig
 
-    def check() -> None:
-        for process in vital:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    continue
-            raise SetupError("Ray was killed, perhaps for lack of memory. `cuco-ray resume` goes on with the run.")
+    class Config(JobConfig):
+        def _serialize(self) -> Any:
+            ours = {str(Path(folder).absolute()) for folder in sys.path}
+            self._py_driver_sys_path: list[str] = [*filter(ours.__contains__, self._py_driver_sys_path), *first]
+            return super()._serialize()  # workers put each entry in front of the last
 
-    return check
+    return Config()
 
 
-def _children(wanted: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
-    found = []
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE and wanted(process):
-                found.append(process)
-    return found
+@contextlib.contextmanager
+def _janitor() -> Iterator[tuple[str, str]]:
+    """Folders for a private Ray's workers and for Ray itself. They go with all its processes, even on our SIGKILL."""
+    base = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    scratch = tempfile.mkdtemp(prefix="cuco-ray-")
+    logs = tempfile.mkdtemp(prefix="cuco-ray-", dir=base if len(os.fsencode(base)) <= _LONGEST_TEMP else "/tmp")
+    script = ["sh", "-c", _JANITOR, "sh", f"{_MARK}={scratch}", scratch, logs]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+        yield scratch, logs
 
 
 def _join(address: str) -> None:
@@ -125,7 +176,9 @@ def _join(address: str) -> None:
             if not parts.hostname or not parts.port:
                 raise InputError(f"{address!r} is not the address of a Ray cluster. {cure}")
             socket.create_connection((parts.hostname, parts.port), timeout=10).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        # Ray Client pickles a job's config, and keeps our folders from the workers anyway.
+        job_config: Any = None if "://" in address else _job_config()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, job_config=job_config)
     except ray.exceptions.AuthenticationError as error:
         raise SetupError(f"The Ray cluster at {address} wants its token: {error}") from None
     except (OSError, ValueError, RuntimeError) as error:
@@ -133,9 +186,9 @@ def _join(address: str) -> None:
 
 
 @contextlib.contextmanager
-def loopback() -> Iterator[None]:
+def loopback(within: str | None = None) -> Iterator[None]:
     """A Ray that is started inside this block listens on 127.0.0.1 only, and asks nothing of the network."""
-    with tempfile.TemporaryDirectory(prefix="cuco-ray-home-") as home:
+    with tempfile.TemporaryDirectory(prefix="cuco-ray-home-", dir=within) as home:
         # Without this file in its home, a Ray head asks the clouds' metadata addresses where it runs.
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
         token = Path(home) / "token"  # keeps the machine's other users out
@@ -148,33 +201,26 @@ def loopback() -> Iterator[None]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_task_events_report_interval_ms": "0",  # these two feed a dashboard, and there is none
             "RAY_enable_metrics_collection": "0",
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(token),
             "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo"),
         }
         from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-        # Ray reads its variable and its token only once, and the caller may use Ray before and after us.
+        def read_again() -> None:
+            """Ray reads its variables and its token only once, and the caller may use Ray before and after us."""
+            Config.initialize("")
+            AuthenticationTokenLoader.instance().reset_cache()
+
         was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
             with _environment(settings):
-                AuthenticationTokenLoader.instance().reset_cache()
+                read_again()
                 yield
         finally:
-            AuthenticationTokenLoader.instance().reset_cache()
+            read_again()
             ray_constants.ENABLE_RAY_CLUSTER = was_enabled
-
-
-@contextlib.contextmanager
-def _taking_agents_along() -> Iterator[None]:
-    """Ray's processes die with this one, even on SIGKILL, but for its agents, which would linger for a minute."""
-    agents = _children(lambda process: "".join(process.cmdline()).startswith(_AGENTS))
-    script = ["sh", "-c", 'read -r _; kill -KILL "$@"', "sh", *(str(agent.pid) for agent in agents)]
-    with subprocess.Popen(script, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as watcher:
-        try:
-            yield
-        finally:
-            watcher.kill()
 
 
 def return_home() -> None:
@@ -195,13 +241,3 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextlib.contextmanager
-def _keeping_sigterm_handler() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)

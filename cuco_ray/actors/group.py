@@ -3,19 +3,20 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
 
-from cuco_ray.actors.faults import Fault, Say, outcome, together
-from cuco_ray.actors.placement import Options, Waiting
+from cuco_ray.actors.placement import Options, Waiting, outcome
 from cuco_ray.actors.workers import evaluator_actor, host_actor
 from cuco_ray.backends import cascade
 from cuco_ray.backends.interface import Build
 from cuco_ray.errors import CucoError, SetupError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
-from cuco_ray.model.verdict import Depth, Verdict
+from cuco_ray.run.faults import Fault, together
+from cuco_ray.run.pool import Say
 
 _CALLS_AT_ONCE = 16
 _CLOSE_SECONDS = 3
@@ -50,26 +51,32 @@ class Group:
                 raise Fault(str(error)) from None
             raise
         self._has_worked = True
+        self.failure = asyncio.Future[Fault]()
         return self.hardware
 
-    async def judge(self, build: Build, depth: Depth, to_beat: float | None) -> Verdict:
+    async def call(self, step: Callable[..., Any], *arguments: Any) -> Any:
         self._busy_since = time.monotonic()
         try:
-            return await outcome(self._actors[0].judge.remote(build, depth, to_beat))
+            return await outcome(self._actors[0].call.remote(step, *arguments))
         except (Fault, CucoError) as fault:
-            return Verdict.error("check", "evaluator lost", f"{self.name} failed: {fault}", retry=True)
+            raise Fault(f"{self.name} failed: {fault}") from None
         finally:
             self._busy_seconds, self._busy_since = self.busy_seconds, None
+
+    def fail(self, fault: Fault) -> None:
+        self.hardware = None
+        if not self.failure.done():
+            self.failure.set_result(fault)
 
     @property
     def busy_seconds(self) -> float:
         return self._busy_seconds + (0 if self._busy_since is None else time.monotonic() - self._busy_since)
 
-    async def stop(self, *, gently: bool) -> None:
+    async def stop(self) -> None:
         """A runner ends with its actor either way. Asking first lets the evaluator remove its files."""
         at_work, self.hardware = self.hardware, None
         try:
-            if gently and at_work:
+            if at_work:
                 with contextlib.suppress(Fault, TimeoutError):
                     await asyncio.wait_for(outcome(self._actors[0].close.remote()), _CLOSE_SECONDS)
         finally:

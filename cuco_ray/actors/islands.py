@@ -5,23 +5,18 @@ from typing import Any
 
 import ray
 
-from cuco_ray.actors.faults import ATTEMPTS, Fault, Say, outcome
-from cuco_ray.actors.placement import Options
-from cuco_ray.errors import SetupError
+from cuco_ray.actors.placement import Options, outcome
 from cuco_ray.model.candidate import Candidate
-from cuco_ray.model.hardware import Hardware
-from cuco_ray.model.job import Job
 from cuco_ray.model.plan import Plan
-from cuco_ray.model.served import Served
-from cuco_ray.model.settings.search import SearchSettings
 from cuco_ray.model.verdict import Verdict
+from cuco_ray.run.faults import Fault, insist
+from cuco_ray.run.pool import Say, World
 from cuco_ray.search.slow_path import Island
 from cuco_ray.store.journal import Journal
 
 _NEWS_AT_ONCE = 256
 
 Rows = list[tuple[str, str]]
-World = tuple[Job, Hardware, SearchSettings, Served | None]
 
 
 class IslandActor:
@@ -58,21 +53,22 @@ class RemoteIsland:
         self._heard: int | None = None  # its position in the journal; None until it has settled
 
     async def ask(self, ids: range, progress: float, quiet: bool, world: World) -> list[Plan]:
-        for _ in range(ATTEMPTS):
-            try:
-                if self._heard is None:
-                    await outcome(self._actor.settle.remote(self.index, world))
-                    self._heard = 0
-                    news = await self._catch_up()
-                    mine = [plan for plan in self._journal.plans(pending=True) if plan.island == self.index]
-                    await outcome(self._actor.tell.remote(news, mine))
-                return await outcome(self._actor.ask.remote(await self._catch_up(), ids, progress, quiet))
-            except Fault as error:
-                fault = error
-                self._say(f"Rebuilding island {self.index} from the journal: {fault}")
-                self.close()
-                self._launch()
-        raise SetupError(f"Island {self.index} failed {ATTEMPTS} times in a row: {fault}")
+        return await insist(f"Island {self.index}", self._ask, ids, progress, quiet, world)
+
+    async def _ask(self, ids: range, progress: float, quiet: bool, world: World) -> list[Plan]:
+        try:
+            if self._heard is None:
+                await outcome(self._actor.settle.remote(self.index, world))
+                self._heard = 0
+                news = await self._catch_up()
+                mine = [plan for plan in self._journal.plans(pending=True) if plan.island == self.index]
+                await outcome(self._actor.tell.remote(news, mine))
+            return await outcome(self._actor.ask.remote(await self._catch_up(), ids, progress, quiet))
+        except Fault as fault:
+            self._say(f"Rebuilding island {self.index} from the journal: {fault}")
+            self.close()
+            self._launch()
+            raise
 
     async def _catch_up(self) -> Rows:
         """Tell the island all but the latest news, and return those."""

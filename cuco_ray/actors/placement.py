@@ -1,23 +1,25 @@
-"""Reserving a layout's bundles in placement groups."""
+"""Reserving a layout's bundles in placement groups, and waiting for what runs in them."""
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import ray
+from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cuco_ray.actors.connection import connect, life_check, local_cpus
-from cuco_ray.actors.faults import Say, cancel
-from cuco_ray.actors.layout import Bundle, Layout
-from cuco_ray.config import Config
-from cuco_ray.errors import SetupError
-from cuco_ray.model.job import Job
+from cuco_ray.actors.connection import Connection
+from cuco_ray.errors import CucoError, SetupError
 from cuco_ray.model.settings.cluster import ClusterSettings
+from cuco_ray.run.faults import Fault, cancel
+from cuco_ray.run.layout import Bundle, Layout
+from cuco_ray.run.pool import Say
+from cuco_ray.search.protocols import PromptRefused
 
 _PLACING_SECONDS = 2  # what Ray may need even when the nodes are there
 
@@ -36,7 +38,7 @@ class Seats:
     llm: Options | None
     island: Options
     builders: Callable[[], tuple[Options, int]]  # and how many at once; asked again when nodes may have come
-    check: Callable[[], None] = lambda: None  # raises SetupError if Ray itself is gone
+    is_alive: Callable[[], bool] = lambda: True  # Ray itself
 
 
 def seat(group: PlacementGroup, index: int, bundle: Bundle) -> Options:
@@ -46,6 +48,20 @@ def seat(group: PlacementGroup, index: int, bundle: Bundle) -> Options:
         "num_gpus": bundle.get("GPU", 0),
         "resources": {kind: amount for kind, amount in bundle.items() if kind not in ("CPU", "GPU")},
     }
+
+
+async def outcome(reference: Awaitable[T]) -> T:
+    """The value of a remote call. Our own errors arrive as themselves, and all else as a Fault."""
+    try:
+        return await reference
+    except RayTaskError as error:
+        if isinstance(error.cause, CucoError | PromptRefused):
+            raise error.cause from None
+        logging.getLogger("cuco_ray").debug("%s", error)  # the remote traceback
+        raise Fault(f"{type(error.cause).__name__}: {error.cause}") from None
+    except RayError as error:
+        why = str(error).strip().rpartition("\n")[2][-300:]  # Ray ends with the worker's own exception, if it had one
+        raise Fault(f"its process or node was lost ({type(error).__name__}: {why})") from None
 
 
 class Waiting:
@@ -78,7 +94,7 @@ class Waiting:
 
 
 @contextlib.contextmanager
-def reserve(layout: Layout, settings: ClusterSettings, ranks: int, *, private: bool) -> Iterator[Seats]:
+def reserve(layout: Layout, settings: ClusterSettings, ranks: int, private: Connection | None) -> Iterator[Seats]:
     """Returns at once: an actor waits for its own bundle. Raises SetupError if the cluster can never hold them all."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     if private or not (_has_node_groups(nodes) if settings.autoscaling is None else settings.autoscaling):
@@ -90,30 +106,26 @@ def reserve(layout: Layout, settings: ClusterSettings, ranks: int, *, private: b
         quiet = layout.groups * (ranks + 1) if "GPU" in layout.group[0] else 0
         return _ANYWHERE | {"num_cpus": int(spare >= 1)}, settings.builders or max(spare - quiet, min(spare, 2), 1)
 
+    def is_alive() -> bool:
+        return private is None or private.is_alive()
+
+    def release(group: PlacementGroup) -> None:
+        # A private Ray ends with its last user, and a signal to our process group may be ending it already.
+        if private is None or (private.users > 1 and private.is_alive()):
+            ray.util.remove_placement_group(group)
+
     with contextlib.ExitStack() as stack:
 
         def place(bundles: Sequence[Bundle]) -> list[Options]:
             group = ray.util.placement_group(list(bundles), "STRICT_SPREAD" if len(bundles) > 1 else "STRICT_PACK")
-            if not private:  # that ends with the run, and a signal to our process group may have ended it already
-                stack.callback(ray.util.remove_placement_group, group)
+            stack.callback(release, group)
             return [seat(group, index, bundle) for index, bundle in enumerate(bundles)]
 
         groups = [place(layout.group) for _ in range(layout.groups)]
         llm = place([layout.llm])[0] if layout.llm else None
-        yield Seats(layout, groups, llm, island=_ANYWHERE | {"num_cpus": 0}, builders=builders)
+        yield Seats(layout, groups, llm, island=_ANYWHERE | {"num_cpus": 0}, builders=builders, is_alive=is_alive)
 
 
 def _has_node_groups(nodes: Sequence[dict[str, Any]]) -> bool:
     """Ray does not say whether an autoscaler runs, but the cluster launcher and KubeRay mark the nodes they start."""
     return "RAY_NODE_TYPE_NAME" in os.environ or any("ray.io/node-group" in node.get("Labels", {}) for node in nodes)
-
-
-@contextlib.contextmanager
-def place(job: Job, config: Config, layout: Layout, address: str | None) -> Iterator[Seats]:
-    """Connect to Ray and reserve the layout."""
-    # A simulator's group idles while its next kernel is built, so a private Ray gives builders every core besides.
-    with (
-        connect(address, cpus=local_cpus() + layout.cpus) as private,
-        reserve(layout, config.cluster, job.ranks, private=private) as seats,
-    ):
-        yield replace(seats, check=life_check()) if private else seats

@@ -9,19 +9,19 @@ from typing import Any, ClassVar
 import ray
 from ray import tune
 
+from cuco_ray import backends
 from cuco_ray import config as configs
 from cuco_ray.actors.connection import return_home
-from cuco_ray.actors.layout import Bundle, Layout
 from cuco_ray.actors.placement import Seats, seat
-from cuco_ray.actors.run import Run
+from cuco_ray.actors.pool import RayPool
 from cuco_ray.config import Config
 from cuco_ray.errors import InputError
 from cuco_ray.model.job import Job
 from cuco_ray.model.places import within
+from cuco_ray.run.layout import Bundle, Layout
+from cuco_ray.run.run import Run
 from cuco_ray.store import folder
 from cuco_ray.store.metrics import scalars
-
-_BUILDERS = {"sim": 1, "cuda": 4}  # for each trial, unless cluster.builders says otherwise
 
 
 class Search(tune.Trainable):
@@ -39,7 +39,7 @@ class Search(tune.Trainable):
         if (settings.judge, settings.sim) != (cls.base.judge, cls.base.sim):
             raise InputError("Trials must share the `judge` and `sim` sections, or their speed-ups cannot be compared.")
         layout = Layout.of(cls.job, settings, cls.lone_gpus)
-        return settings, layout, settings.cluster.builders or _BUILDERS[cls.job.backend]
+        return settings, layout, settings.cluster.builders or (4 if backends.of(cls.job).uses_gpus else 1)
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -76,13 +76,13 @@ class Search(tune.Trainable):
         opened = folder.RunFolder(out, "new", upload_seconds=self._config.cluster.upload_seconds, copy_of=checkpoint)
         self._open.callback(opened.close)
         opened.journal.add_facts(job=self.job, config=self._config)
-        self._run, self._started = self._open.enter_context(Run(opened, self._config)), False
+        self._run, self._started = self._open.enter_context(Run(opened, self.job, self._config)), False
         return self._run
 
     def step(self) -> dict[str, Any]:
         run, budget = self._run or self._begin(), self._config.search.candidates
         if not self._started:
-            run.start(contextlib.nullcontext(self._seats))
+            run.start(contextlib.nullcontext(RayPool(self._seats, self._config)))
             self._started = True
         ended = run.search(min(budget, (run.ledger.candidates // self.step_size + 1) * self.step_size))
         progress = run.tick()

@@ -1,4 +1,4 @@
-"""What runs in Ray's workers to judge a kernel: the builder task, and the actors that own GPUs."""
+"""What runs in Ray's workers to judge a kernel: the actors that own GPUs."""
 
 import functools
 import os
@@ -8,16 +8,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from cuco_ray import backends
 from cuco_ray.actors.connection import return_home
 from cuco_ray.backends.interface import Build, Evaluator
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
-from cuco_ray.model.verdict import Depth, Verdict
-
-
-def builder(step: Callable[..., Any], *arguments: Any) -> Any:
-    return_home()
-    return step(*arguments)
 
 
 def _open_host(job: Job) -> Any:
@@ -33,7 +28,7 @@ class HostActor:
 
     def __init__(self, job: Job) -> None:
         return_home()
-        self._host = _open_host(job) if job.backend == "cuda" else None
+        self._host = _open_host(job) if backends.of(job).uses_gpus else None
 
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
@@ -74,7 +69,7 @@ class EvaluatorActor:
 
     def open(self, open_evaluator: Callable[[Job, Any], Evaluator]) -> str:
         """Returns the architecture to build for."""
-        spans_nodes = self._others and self._job.backend == "cuda"
+        spans_nodes = self._others and backends.of(self._job).uses_gpus
         hosts = [_open_host(self._job), *map(RemoteHost, self._others)] if spans_nodes else None
         self._evaluator = open_evaluator(self._job, hosts)
         return self._evaluator.arch()
@@ -82,8 +77,8 @@ class EvaluatorActor:
     def start(self, baseline: Build) -> Hardware:
         return self._evaluator.start(baseline)
 
-    def judge(self, build: Build, depth: Depth, to_beat: float | None) -> Verdict:
-        return self._evaluator.judge(build, depth, to_beat)
+    def call(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        return step(self._evaluator, *arguments)
 
     def close(self) -> None:
         self._evaluator.close()

@@ -7,17 +7,31 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from cuco_ray.cli import parser
 from cuco_ray.cli.outcome import FAILED, INTERRUPTED, Outcome, printable
 from cuco_ray.errors import CucoError
 
 
+class _Forgiving(io.FileIO):
+    """For stderr: a closed pipe, a lost terminal or a full log must not stop a search."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or len(data)
+        except OSError:
+            return len(data)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a terminal may know no × and µ
+    # A terminal may know no × and µ.
+    if (stderr := sys.__stderr__) and sys.stderr is stderr:
+        raw = _Forgiving(2, "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(io.BufferedWriter(raw), stderr.encoding, "replace", line_buffering=True)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     outcome = _outcome(words)
     if outcome.complaint:
         print(printable(outcome.complaint), file=sys.stderr)
@@ -25,8 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if text:
             print(text, flush=True)
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        if not isinstance(error, BrokenPipeError):  # as after `| head`
+            print(f"cuco-ray: cannot write the result to stdout: {error.strerror}.", file=sys.stderr)
+            return max(outcome.code, FAILED)
     return outcome.code
 
 
@@ -39,14 +56,20 @@ def _outcome(words: list[str]) -> Outcome:
             from cuco_ray.cli import commands
 
             return commands.BY_NAME[arguments.pop("command")](**arguments)
-    except (CucoError, OSError) as error:
-        return Outcome.failure(command, str(error), FAILED)
-    except KeyboardInterrupt:
-        cure = " `cuco-ray resume` on the run's folder goes on from here." if command in ("run", "resume") else ""
-        return Outcome.failure(command, f"interrupted.{cure}", INTERRUPTED)
+    except CucoError as error:
+        return Outcome.failure(command, _noted(str(error), error), FAILED)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return Outcome.failure(command, _noted(f"{where}{error.strerror or error}.", error), FAILED)
+    except KeyboardInterrupt as interrupt:
+        return Outcome.failure(command, _noted("interrupted.", interrupt), INTERRUPTED)
     except Exception as error:  # noqa: BLE001 - Python's own exit status, 1, would read as "rejected"
         traceback.print_exc()
         return Outcome.failure(command, f"a bug in cuco-ray; please report the traceback above: {error!r}", FAILED)
+
+
+def _noted(message: str, error: BaseException) -> str:
+    return "\n".join([message, *getattr(error, "__notes__", ())])
 
 
 @contextlib.contextmanager

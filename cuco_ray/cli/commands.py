@@ -2,34 +2,24 @@
 
 import json
 import shlex
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cuco_ray
 from cuco_ray.cli import describe
-from cuco_ray.cli.outcome import DONE, FAILED, REJECTED, Outcome, printable
+from cuco_ray.cli.outcome import DONE, FAILED, REJECTED, Outcome
 from cuco_ray.model.verdict import Verdict
 
 _EXIT_CODES = {"ok": DONE, "rejected": REJECTED, "error": FAILED}
 
 
-def _run(workload: str, config: str | None, **flags: Any) -> Outcome:
+def _run(workload: str, **flags: Any) -> Outcome:
     from cuco_ray.cli import progress
 
-    if config is None and (unused := _config_beside(workload)):
-        print(printable(f"{unused} is not used. To use it, add --config {shlex.quote(str(unused))}"), file=sys.stderr)
     with progress.display() as show:
-        result = cuco_ray.optimize(workload, config=config, on_progress=show, **flags)
-    return Outcome(result.summary(), describe.result(result, workload, config))
-
-
-def _config_beside(workload: str) -> Path | None:
-    """The config that `init` writes into a workload's folder."""
-    path = Path(workload).expanduser()
-    config = (path.parent if path.is_file() else path) / "config.yaml"
-    return config if config.is_file() else None
+        result = cuco_ray.optimize(workload, on_progress=show, **flags)
+    return Outcome(result.summary(), describe.result(result))
 
 
 def _resume(run: str, **flags: Any) -> Outcome:
@@ -46,6 +36,17 @@ def _judged(verdict: Verdict, name: str, **more: Any) -> Outcome:
 
 def _eval(workload: str, file: str, **flags: Any) -> Outcome:
     return _judged(cuco_ray.evaluate(workload, file, **flags), file)
+
+
+def _build(workload: str, file: str, **flags: Any) -> Outcome:
+    built = cuco_ray.build(workload, file, **flags)
+    word = {"ok": "builds", "rejected": "does not build", "error": "could not be built"}[built.status]
+    lines = [
+        f"{file}: {word} for {built.arch}",
+        built.message,
+        *(f"  {line}" for line in built.resources + built.notes),
+    ]
+    return Outcome(built.model_dump(mode="json"), "\n".join(filter(None, lines)), _EXIT_CODES[built.status])
 
 
 def _analyze(file: str) -> Outcome:
@@ -80,15 +81,15 @@ def _export(run: str, out: str | None) -> Outcome:
     return Outcome({"out": str(folder)}, text, complaint=f"Warning: {warning}" if warning else "")
 
 
-def _init(folder: str, source: str | None) -> Outcome:
-    written = cuco_ray.init_workload(folder, source=source)
-    baseline, config = (shlex.quote(str(Path(folder) / name)) for name in ("baseline.cu", "config.yaml"))
+def _init(folder: str, **flags: Any) -> Outcome:
+    written = cuco_ray.init_workload(folder, **flags)
+    baseline = shlex.quote(str(Path(folder) / "baseline.cu"))
     lines = [
         f"Wrote {', '.join(written.files)} in {folder}.",
         *(f"  - {note}" for note in written.notes),
         "Check the baseline, then search:",
         f"  cuco-ray eval {shlex.quote(folder)} {baseline}",
-        f"  cuco-ray run {shlex.quote(folder)} --config {config}",
+        f"  cuco-ray run {shlex.quote(folder)}",
     ]
     return Outcome(written.model_dump(mode="json"), "\n".join(lines))
 
@@ -104,6 +105,7 @@ BY_NAME: dict[str, Callable[..., Outcome]] = {
     "run": _run,
     "resume": _resume,
     "eval": _eval,
+    "build": _build,
     "analyze": _analyze,
     "transform": _transform,
     "status": _status,

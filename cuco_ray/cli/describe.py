@@ -65,8 +65,7 @@ def verdict(judged: Verdict, name: str) -> str:
     return f"{name}: accepted\n{table(rows)}"
 
 
-def result(run: Result, workload: str | None = None, config: str | None = None) -> str:
-    """`workload` and `config` are as the user named them."""
+def result(run: Result) -> str:
     best, out = run.best, run.out.rstrip("/")
     won = best.origin != "baseline"
     ending = f"; {_ENDINGS[run.ended]}" if run.ended in _ENDINGS else ""
@@ -76,7 +75,7 @@ def result(run: Result, workload: str | None = None, config: str | None = None) 
         ("directive", str(best.directive or "")),
         ("search", f"{wording.count(run.candidates, 'candidate')} in {wording.duration(run.elapsed)}, "
                    f"{run.accepted} accepted{ending}"),
-        ("kernel", within(out, "best.cu") + (", verified" if won else ", which is the baseline")),
+        ("kernel", within(out, "best.cu") + (", verified" * best.verified if won else ", which is the baseline")),
         ("report", within(out, "report.html")),
     ]  # fmt: skip
     head = f"candidate {best.id} wins" if won else "nothing beat the baseline"
@@ -84,8 +83,7 @@ def result(run: Result, workload: str | None = None, config: str | None = None) 
         head = f"paused, and {f'candidate {best.id}' if won else 'the baseline'} leads"
     lines = ["", f"{run.workload}: {head}", table(rows), *run.notes]
     if run.timing == "modelled":
-        settings = ["--config", config] if config else []
-        command = shlex.join(["cuco-ray", "run", workload or run.workload, *settings, "--backend", "cuda"])
+        command = shlex.join(["cuco-ray", "run", *run.arguments, "--backend", "cuda"])
         lines.append(f"For measured figures, run `{command}` on a machine with an NVIDIA GPU.")
     elif won and run.timing == "measured":
         lines.append(f"To use it in your application: cuco-ray export {shlex.quote(out)}")

@@ -1,7 +1,7 @@
 """The commands and their flags. Each flag has the name of the API's keyword."""
 
 import argparse
-import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,19 +24,30 @@ built-in workloads:
 
 exit status: 0 done or accepted, 1 rejected, 2 could not do the job"""
 
+
+def _hint(word: str, known: Iterable[str]) -> str:
+    bare = {name.lstrip("-"): name for name in known}
+    match = closest(word.lstrip("-"), bare)
+    return f". Did you mean {bare[match]}?" if match else ""
+
+
 _ARGUMENTS: dict[str, dict[str, Any]] = {
-    "workload": {"metavar": "WORKLOAD", "help": "a built-in name, a workload's folder, or an MPI program"},
+    "workload": {"metavar": "WORKLOAD", "help": "a built-in name, a folder, a PyTorch step's .py, or an MPI program"},
     "file": {"metavar": "FILE", "help": "a .cu file"},
     "run": {"metavar": "DIR", "help": "a run's folder or URI"},
     "folder": {"metavar": "DIR", "help": "the folder to create"},
-    "--config": {"metavar": "FILE", "help": "a YAML file of settings; flags override it"},
+    "--config": {"metavar": "FILE", "help": "a YAML file of settings, over the workload's own; flags override it"},
     "--backend": {
-        "choices": ("auto", "cuda", "sim"),
+        "metavar": "auto|cuda|sim",
         "type": str.lower,
         "default": "auto",
         "help": "GPUs or the CPU simulator (default: GPUs if there are any)",
     },
-    "--shape": {"metavar": "NAME", "action": "append", "help": "the shape to time; repeat it for a geometric mean"},
+    "--shape": {
+        "metavar": "SHAPE",
+        "action": "append",
+        "help": "a name, or sizes such as tokens=512; repeat it for a geometric mean",
+    },
     "--ranks": {"metavar": "N", "type": int, "help": "the rank count (default: the workload's first)"},
     "--sms": {"metavar": "N", "type": int, "help": "a budget of SMs for each rank (default: all)"},
     "--candidates": {"metavar": "N", "type": int, "help": "stop at this total of candidates"},
@@ -45,12 +56,26 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--model": {"metavar": "NAME", "help": "the model's name, or several with commas (default: the one served)"},
     "--seed": {"metavar": "N", "type": int, "help": "seeds the search's random choices"},
     "--address": {"metavar": "RAY", "help": "a Ray cluster, such as auto or HOST:6379 (default: this machine)"},
-    "--comm": {"choices": ("lsa", "gin"), "type": str.lower, "required": True, "help": "the device API to lower to"},
-    "--from": {"dest": "source", "metavar": "FILE", "help": "start from this file of your own NCCL code"},
+    "--comm": {
+        "metavar": "lsa|gin",
+        "type": str.lower,
+        "required": True,
+        "help": "the device API to lower to",
+    },
+    "--arch": {"metavar": "SM", "type": str.lower, "default": "sm_90a", "help": "the GPU's (default: sm_90a, Hopper)"},
+    "--from": {"dest": "source", "metavar": "FILE", "help": "your CUDA or PyTorch source; FILE:NAME picks the step"},
+    "--define": {
+        "dest": "defines",
+        "metavar": "NAME[=VALUE]",
+        "action": "append",
+        "default": [],
+        "help": "a macro that your build defines",
+    },
     "--force": {"action": "store_true", "help": "go on although the workload or the hardware has changed"},
     "--json": {"action": "store_true", "help": "print one JSON object and nothing else on stdout"},
 }
 
+_SHORT = {"--define": ["-D"]}
 _JUDGING = "--backend --shape --ranks --sms --config"
 
 # name: what it does, its arguments, and what -o names
@@ -62,9 +87,10 @@ COMMANDS: dict[str, tuple[str, str, dict[str, Any] | None]] = {
     ),
     "resume": ("go on with a run", "run --candidates --config --llm --model --address --force", None),
     "eval": ("judge one kernel: build, check and time it", f"workload file {_JUDGING} --address", None),
+    "build": ("compile one kernel for a GPU, without one", "workload file --arch --config", None),
     "analyze": ("list the host NCCL calls in a file", "file", None),
     "transform": (
-        "lower the baseline's NCCL calls to verified device code",
+        "lower the baseline's NCCL calls to device code, and judge it",
         "workload --comm --backend --shape --ranks --config --llm --model",
         {"metavar": "FILE", "required": True, "help": "the kernel to write"},
     ),
@@ -79,23 +105,14 @@ COMMANDS: dict[str, tuple[str, str, dict[str, Any] | None]] = {
         "run",
         {"metavar": "DIR", "help": "the folder to create (default: export/ in the run's folder)"},
     ),
-    "init": ("write a small workload that already runs, and a config", "folder --from", None),
+    "init": ("write a small workload that already runs, and a config", "folder --from --ranks --define", None),
     "doctor": ("check this machine, or a cluster, and name each cure", "--config --llm --model --address", None),
 }
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        if wrong := re.search(r"invalid choice: '([^']*)' \(choose from (.*)\)", message):
-            choices = re.findall(r"[\w-]+", wrong[2])
-            message = f"{wrong[1]!r} is not one of {', '.join(choices)}{_hint(wrong[1], choices)}"
         raise InputError(f"{message.removesuffix('.')}{'' if message[-1] == '?' else '.'} See `{self.prog} --help`.")
-
-
-def _hint(word: str, known: list[str]) -> str:
-    bare = {name.lstrip("-"): name for name in known}
-    match = closest(word.lstrip("-"), bare)
-    return f". Did you mean {bare[match]}?" if match else ""
 
 
 def parse(words: list[str]) -> argparse.Namespace:
@@ -115,14 +132,16 @@ def parse(words: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.allow_abbrev = False
         for argument in (*names.split(), "--json"):
-            command.add_argument(argument, **_ARGUMENTS[argument])
+            command.add_argument(*_SHORT.get(argument, ()), argument, **_ARGUMENTS[argument])
         if output:
             command.add_argument("-o", "--out", **output)
 
+    if words and not words[0].startswith("-") and words[0] not in COMMANDS:
+        root.error(f"{words[0]!r} is not one of {', '.join(COMMANDS)}{_hint(words[0], COMMANDS)}")
     arguments, unknown = root.parse_known_args(words or ["--help"])
     if unknown:
         command = commands.choices[arguments.command]
-        flags = re.findall(r"--[a-z]+", command.format_help())
+        flags = [name for name in f"{COMMANDS[arguments.command][1]} --json --out".split() if name[0] == "-"]
         hint = _hint(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else ""
         command.error(f"{arguments.command} does not take {unknown[0]}{hint}")
     return arguments

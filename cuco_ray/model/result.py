@@ -8,7 +8,7 @@ from cuco_ray.model.base import Record
 from cuco_ray.model.candidate import Candidate, Origin
 from cuco_ray.model.directive import Directive
 from cuco_ray.model.hardware import Timing
-from cuco_ray.model.verdict import ShapeTime, Verdict
+from cuco_ray.model.verdict import ShapeTime, Status, Verdict
 
 Phase = Literal["starting", "waiting", "fast path", "explore", "exploit", "final", "done", "stopped"]
 
@@ -23,6 +23,24 @@ class Trial(Record):
     verdict: Verdict  # what the search saw
     final: Verdict | None = None  # the fresh measurement of a finalist
     elapsed: float = 0.0  # seconds into the run, pauses aside
+
+
+class Recheck(Record):
+    """A winner's verdict from a later release's judge, beside the run's own."""
+
+    id: int
+    verdict: Verdict
+    parts: dict[str, str]  # the headers that it was judged with
+
+
+class Built(Record):
+    """What came of compiling a kernel, and no more."""
+
+    status: Status
+    arch: str
+    message: str = ""  # the compiler's errors
+    resources: tuple[str, ...] = ()  # each CUDA kernel's registers, shared memory and spills
+    notes: tuple[str, ...] = ()
 
 
 class Exchange(Record):
@@ -83,6 +101,7 @@ class Best(Record):
     candidate_us: float | None = None
     shapes: tuple[ShapeTime, ...] = ()
     checks: tuple[str, ...] = ()
+    verified: bool = False
     ties: tuple[int, ...] = ()  # finalists whose intervals overlap this one's
 
 
@@ -101,6 +120,7 @@ class Result(Record):
     usage: Usage = Usage()
     elapsed: float = 0.0
     out: str  # the run's folder or URI
+    arguments: tuple[str, ...] = ()  # of `cuco-ray run`, for the same search on other hardware
 
     def overlay(self, last: Progress) -> Progress:
         """The run's last progress, with what is known now that it has ended."""

@@ -7,23 +7,30 @@ import shutil
 import sqlite3
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+import filelock
 from pydantic import ValidationError
 
 from cuco_ray.errors import InputError, SetupError
 from cuco_ray.model.places import is_uri
-from cuco_ray.store.journal import Journal, writing
-from cuco_ray.store.reader import FILE, Reader, connect
+from cuco_ray.model.result import Recheck
+from cuco_ray.store import files
+from cuco_ray.store.files import writing
+from cuco_ray.store.journal import Journal
+from cuco_ray.store.reader import FILE, VERSION, Reader, connect
 
 if TYPE_CHECKING:
     from cuco_ray.store.mirror import Mirror
 
-OUTPUTS = ("best.cu", "summary.json", "candidates.parquet", "report.html", "tensorboard")
+REPORT = "report.html"
+_FILES = ("best.cu", "summary.json", "candidates.parquet", REPORT)
+OUTPUTS = (*_FILES, "tensorboard")
 _LOCK = ".lock"
+
+Mode = Literal["new", "resume"]
 
 
 def _mirror(out: str | Path) -> "Mirror | None":
@@ -83,7 +90,7 @@ def has_run(out: str | Path) -> bool:
 def has_writer(out: str | Path) -> bool:
     if mirror := _mirror(out):
         return mirror.has_writer()
-    try:
+    try:  # filelock would write to the folder
         with (Path(out).expanduser() / _LOCK).open() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
@@ -91,17 +98,21 @@ def has_writer(out: str | Path) -> bool:
     return False
 
 
+def add_recheck(out: str | Path, recheck: Recheck) -> None:
+    with contextlib.closing(RunFolder(out, "resume")) as run:
+        run.journal.add_facts(recheck=recheck)
+
+
 class RunFolder:
     """Holds the right to write until it is closed. For a URI, `path` is a local copy."""
 
-    def __init__(
-        self, out: str | Path, mode: Literal["new", "resume"], *, upload_seconds: float = 2, copy_of: Path | None = None
-    ) -> None:
+    def __init__(self, out: str | Path, mode: Mode, *, upload_seconds: float = 2, copy_of: Path | None = None) -> None:
         """A new run starts empty, or from the journal in the folder `copy_of`."""
         self.mirror = _mirror(out)
         self.trouble: SetupError | None = None  # why the last upload failed
         self.upload_seconds = upload_seconds
         self._new = mode == "new"
+        self._unsent: list[str] = []  # files for the URI
         self._only_here = False  # the local copy may hold rows that the URI lacks
         with contextlib.ExitStack() as undo:
             if self.mirror:
@@ -130,16 +141,16 @@ class RunFolder:
             connect(self.path, "ro").close()
         try:
             if not self.path.is_dir():
-                self.path.mkdir(parents=True, exist_ok=True)
+                self.path.mkdir(0o700, parents=True, exist_ok=True)
                 undo.callback(self._remove_if_unused)
-            lock = undo.enter_context((self.path / _LOCK).open("a"))
+            # `status` holds the lock for an instant.
+            undo.enter_context(filelock.FileLock(self.path / _LOCK, 0.5, files.PRIVATE, thread_local=False))
+            for name in _FILES:
+                files.remove_drafts(self.path / name)
+        except filelock.Timeout:
+            raise InputError(f"Another run is writing to {self.path}. Wait for it, or choose another folder.") from None
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
-        for _ in range(10):  # `status` holds the lock for an instant
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.05)
-        raise InputError(f"Another run is writing to {self.path}. Wait for it, or choose another folder.")
 
     def _refuse_to_overwrite(self) -> None:
         if not self._new:
@@ -153,7 +164,7 @@ class RunFolder:
     def _open_journal(self, copy_of: Path | None) -> Journal:
         if copy_of:
             with writing(self.path):
-                shutil.copyfile(copy_of / FILE, self.path / FILE)
+                files.replace(self.path / FILE, (copy_of / FILE).read_bytes())
             return Journal(self.path)
         if self._new:
             return Journal.create(self.path)
@@ -164,15 +175,41 @@ class RunFolder:
                 raise sqlite3.DatabaseError(finding)
         return Journal(self.path)
 
+    def upgrade(self) -> None:
+        """To this release's format. Of format 1's files, only best.cu can be told from an edited one."""
+        if self.journal.version < VERSION:
+            written = [result["best"]["source"].encode() for result in self.journal.history("result") if result]
+            written += filter(None, map(self._published, ("summary.json", "candidates.parquet")))
+            self.journal.upgrade(list(map(files.digest, written)))
+
+    def _published(self, name: str) -> bytes | None:
+        if self.mirror:
+            return self.mirror.read(name)
+        return (self.path / name).read_bytes() if (self.path / name).is_file() else None
+
+    def publish(self, contents: dict[str, bytes]) -> dict[str, str]:
+        """Write output files. One that someone else has written or edited is moved aside: returns its new name."""
+        ours = {digest for digests in self.journal.history("written") for digest in digests}
+        self.journal.add_facts(written=list(map(files.digest, contents.values())))  # first, as a kill may come between
+        kept = {}
+        with writing(self.path):
+            for name, data in contents.items():
+                old = self._published(name)
+                if old and old != data and files.digest(old) not in ours and not files.is_stamped(old):
+                    kept[name] = files.keep(self.path / name, old).name
+                files.replace(self.path / name, data)
+        self._unsent = [*kept.values(), *self._unsent, *contents]
+        return kept
+
     def _close_journal(self) -> None:
-        never_started = self._new and self.journal.trial(0) is None
+        never_started = self._new and self.journal.in_place and self.journal.trial(0) is None
         self.journal.close()
         if never_started:  # so the same command can be given again once its fault is cured
             for suffix in ("", "-wal", "-shm", "-journal"):
                 (self.path / f"{FILE}{suffix}").unlink(missing_ok=True)
 
     def _remove_if_unused(self) -> None:
-        if [file.name for file in self.path.iterdir()] == [_LOCK] and not has_writer(self.path):
+        if [file.name for file in self.path.glob("*")] == [_LOCK] and not has_writer(self.path):
             shutil.rmtree(self.path)
 
     def _renew(self) -> None:
@@ -202,10 +239,9 @@ class RunFolder:
             if self.trouble:
                 raise SetupError(f"{self.trouble} The whole run is kept on this node in {self.path}.")
             self._only_here = False
-            for name in OUTPUTS:
-                for file in (self.path / name, *(self.path / name).glob("*")):
-                    if file.is_file():
-                        mirror.write(file.relative_to(self.path).as_posix(), file.read_bytes())
+            curves = (file.relative_to(self.path).as_posix() for file in self.path.glob("tensorboard/*"))
+            for name in (*self._unsent, *curves):
+                mirror.write(name, (self.path / name).read_bytes())
 
     def _release(self, mirror: "Mirror") -> None:
         if not self._only_here:

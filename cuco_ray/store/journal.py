@@ -3,20 +3,26 @@
 import contextlib
 import dataclasses
 import json
+import os
 import sqlite3
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from shlex import quote
 from typing import Any, Self
 
 from cuco_ray.errors import SetupError
 from cuco_ray.model.base import Record
 from cuco_ray.model.candidate import Candidate, source_hash
 from cuco_ray.model.plan import Plan
-from cuco_ray.model.result import Exchange, Progress
+from cuco_ray.model.result import Exchange, Progress, Trial
 from cuco_ray.model.verdict import Verdict
-from cuco_ray.store import reader
+from cuco_ray.store import files, reader, secrets
+from cuco_ray.store.files import writing
 
 SCHEMA = Path(__file__).with_name("schema.sql")
+
+_UNJUDGED = "status = 'error' AND json_extract(verdict, '$.retry')"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,18 +37,52 @@ class Journal(reader.Reader):
     def __init__(self, folder: Path) -> None:
         super().__init__(reader.connect(folder, "rw"))
         self.folder = folder
+        self._secrets: list[str] = []
+        self._place = os.open(folder, os.O_RDONLY)  # follows the folder if it moves
+        self._leave = weakref.finalize(self, os.close, self._place)
+        self._file = (folder / reader.FILE).stat()
         with writing(folder):
             self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
 
     @classmethod
-    def create(cls, folder: Path) -> Self:
+    def create(cls, folder: Path, version: int = reader.VERSION) -> Self:
         draft = folder / f".{reader.FILE}.new"
         with writing(folder):
             draft.unlink(missing_ok=True)
+            draft.touch(files.PRIVATE)  # SQLite gives its side files the same mode
             with contextlib.closing(sqlite3.connect(draft)) as db:
-                db.executescript(f"BEGIN; {SCHEMA.read_text()} PRAGMA user_version = {reader.VERSION}; COMMIT")
+                db.executescript(f"BEGIN; {SCHEMA.read_text()} PRAGMA user_version = {version}; COMMIT")
             draft.rename(folder / reader.FILE)
         return cls(folder)
+
+    def upgrade(self, written: list[str]) -> None:
+        """From format 1. `written` has the digests of the files that the run is taken to have written."""
+        with writing(self.folder):
+            for file in self.folder.glob(f"{reader.FILE}*"):
+                file.chmod(files.PRIVATE)
+            self.db.execute("PRAGMA secure_delete = ON")
+        with self.transaction():
+            for seq, text in self.db.execute("SELECT seq, value FROM facts WHERE name = 'config'").fetchall():
+                hidden = json.dumps(secrets.hide(json.loads(text)))
+                self.db.execute("UPDATE facts SET value = ? WHERE seq = ?", (hidden, seq))
+            self.insert("facts", name="written", value=json.dumps(written))
+            self.db.execute(f"PRAGMA user_version = {reader.VERSION}")
+
+    @property
+    def in_place(self) -> bool:
+        """SQLite goes on writing to a file that was removed or moved."""
+        try:
+            return os.path.samestat(self._file, (self.folder / reader.FILE).stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def check_place(self) -> None:
+        if self.in_place:
+            return
+        now = Path(f"/proc/self/fd/{self._place}").resolve()
+        if now != self.folder.resolve() and (now / reader.FILE).exists():
+            raise SetupError(f"{self.folder} was moved, so the run stops. To go on: cuco-ray resume {quote(str(now))}")
+        raise SetupError(f"{self.folder / reader.FILE} was removed with all its verdicts, so the run stops.")
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -50,15 +90,18 @@ class Journal(reader.Reader):
             self.db.execute("BEGIN IMMEDIATE")
             yield
 
-    def insert(self, table: str, /, **values: Any) -> None:
+    def insert(self, table: str, verb: str = "INSERT", /, **values: Any) -> None:
         marks = ", ".join("?" * len(values))
-        self.db.execute(f"INSERT INTO {table} ({', '.join(values)}) VALUES ({marks})", tuple(values.values()))
+        self.db.execute(f"{verb} INTO {table} ({', '.join(values)}) VALUES ({marks})", tuple(values.values()))
 
     def add_facts(self, **facts: Any) -> None:
         with self.transaction():
             for name, value in facts.items():
-                text = value.model_dump_json() if isinstance(value, Record) else json.dumps(value)
-                self.insert("facts", name=name, value=text)
+                plain = value.model_dump(mode="json") if isinstance(value, Record) else value
+                if name == "config":
+                    self._secrets += secrets.find(plain)
+                    plain = secrets.hide(plain)
+                self.insert("facts", name=name, value=json.dumps(plain))
 
     def add_plans(self, plans: Iterable[Plan]) -> None:
         with self.transaction():
@@ -72,9 +115,14 @@ class Journal(reader.Reader):
             self.insert("exchanges", key=key, **dict(exchange) | {"messages": json.dumps(messages)})
 
     def add_trial(self, candidate: Candidate, verdict: Verdict, elapsed: float, fingerprint: str | None = None) -> None:
+        """A candidate has one row. Only one that the machine kept from being judged gets a new one in its place."""
+        if verdict.status == "error":  # it may quote a server. Its code may be proposed again
+            verdict, fingerprint = verdict.model_copy(update={"message": self._scrubbed(verdict.message)}), None
         with self.transaction():
+            failed = self.db.execute(f"SELECT 1 FROM trials WHERE id = ? AND {_UNJUDGED}", (candidate.id,)).fetchone()
             self.insert(
                 "trials",
+                "REPLACE" if failed else "INSERT",
                 id=candidate.id,
                 elapsed=elapsed,
                 status=verdict.status,
@@ -86,12 +134,17 @@ class Journal(reader.Reader):
                 candidate=candidate.model_dump_json(),
             )
 
+    def unjudged(self) -> list[Trial]:
+        """The candidates whose verdict is only the machine's trouble."""
+        ids = self.db.execute(f"SELECT id FROM trials WHERE {_UNJUDGED} ORDER BY seq").fetchall()
+        return [trial for (number,) in ids if (trial := self.trial(number))]
+
     def add_final(self, candidate: int, verdict: Verdict) -> None:
         with self.transaction():
             self.insert("finals", id=candidate, verdict=verdict.model_dump_json())
 
     def add_move(self) -> None:
-        """The run goes on with other hardware, where the final verdicts so far do not hold."""
+        """The run goes on with other hardware or headers, where the final verdicts so far do not hold."""
         self.add_facts(moved_after=self.db.execute("SELECT max(seq) FROM finals").fetchone()[0])
 
     def final_since_move(self, candidate: int) -> Verdict | None:
@@ -101,11 +154,16 @@ class Journal(reader.Reader):
 
     def add_event(self, elapsed: float, text: str) -> None:
         with self.transaction():
-            self.insert("events", elapsed=elapsed, text=text.encode(errors="replace").decode())
+            self.insert("events", elapsed=elapsed, text=self._scrubbed(text).encode(errors="replace").decode())
 
     def set_progress(self, progress: Progress) -> None:
         with self.transaction():
             self.db.execute("REPLACE INTO progress VALUES (1, ?)", (progress.model_dump_json(exclude={"news"}),))
+
+    def _scrubbed(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, secrets.HIDDEN)
+        return text
 
     def _intern(self, text: str) -> str:
         key = source_hash(text)[:32]
@@ -130,21 +188,13 @@ class Journal(reader.Reader):
 
     def copy_to(self, folder: Path) -> None:
         with writing(folder):
+            (folder / reader.FILE).touch(files.PRIVATE)
             self.db.execute("VACUUM INTO ?", (str(folder / reader.FILE),))
 
     def close(self) -> None:
         # One plain file can be copied, and read in a read-only folder. An open reader prevents this; no harm is done.
-        with contextlib.suppress(sqlite3.Error):
-            self.db.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE")
+        with contextlib.suppress(sqlite3.Error, OSError):
+            if self.in_place:
+                self.db.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE")
+        self._leave()
         super().close()
-
-
-@contextlib.contextmanager
-def writing(folder: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.OperationalError, OSError) as error:
-        raise SetupError(
-            f"Cannot write to {folder}: {error}. Check its free space and permissions. "
-            "Whatever was recorded is safe, and `cuco-ray resume` goes on from there."
-        ) from None

@@ -9,7 +9,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from cuco_ray.model.result import Progress
-from cuco_ray.store.journal import writing
+from cuco_ray.store.files import writing
 
 
 def scalars(progress: Progress) -> dict[str, float]:
@@ -30,7 +30,7 @@ class Metrics:
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "tensorboard"
         with writing(self._folder):
-            self._folder.mkdir(exist_ok=True)
+            self._folder.mkdir(0o700, exist_ok=True)
             self._writer = EventsWriter(str(self._folder / "events"), f".{os.getpid()}.{time.monotonic_ns()}")
 
     def add(self, step: int, values: dict[str, float]) -> None:

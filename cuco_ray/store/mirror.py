@@ -19,7 +19,7 @@ from pyarrow import fs
 from cuco_ray.errors import InputError, SetupError
 from cuco_ray.model.places import within
 from cuco_ray.model.result import Progress
-from cuco_ray.store import reader
+from cuco_ray.store import files, reader
 from cuco_ray.store.journal import Journal
 
 TABLES = ("facts", "texts", "plans", "exchanges", "trials", "finals", "events")
@@ -58,7 +58,7 @@ class Mirror:
         except OSError as error:
             raise SetupError(f"Cannot reach {self.uri}: {error}. Check the URI and this node's access.") from None
 
-    def _read(self, name: str) -> bytes | None:
+    def read(self, name: str) -> bytes | None:
         path = posixpath.join(self.root, name)
         with self._reaching(), contextlib.suppress(FileNotFoundError), self.files.open_input_stream(path, None) as file:
             return file.read()
@@ -70,7 +70,11 @@ class Mirror:
         atomic = self.files.type_name in ("s3", "gcs", "abfs")
         draft = path if atomic else f"{path}.{self._token}.tmp"
         with self._reaching():
-            if not atomic:
+            if self.files.type_name == "local":
+                Path(self.root).mkdir(0o700, parents=True, exist_ok=True)
+                Path(path).parent.mkdir(0o700, exist_ok=True)
+                Path(draft).touch(files.PRIVATE)
+            elif not atomic:
                 self.files.create_dir(posixpath.dirname(path))
             with self.files.open_output_stream(draft, None) as file:
                 file.write(data)
@@ -95,7 +99,7 @@ class Mirror:
 
     def _lease(self) -> dict[str, Any] | None:
         """Empty if it is damaged, and so nobody's."""
-        if (data := self._read(_LEASE)) is None:
+        if (data := self.read(_LEASE)) is None:
             return None
         try:
             lease = json.loads(data)
@@ -157,10 +161,11 @@ class Mirror:
                 table: run.db.execute(f"SELECT * FROM {table} WHERE seq > ? ORDER BY seq", (sent,)).fetchall()
                 for table, sent in self._sent.items()
             }
+            version = run.version
             progress = run.db.execute("SELECT value FROM progress").fetchone()
         if new := {table: rows for table, rows in tables.items() if rows}:
             name = f"{self._writers_before:06}-{self._segments:08}-{self._token}.json.gz"
-            content = json.dumps({"version": reader.VERSION, "after": self._last_segment, "tables": new}).encode()
+            content = json.dumps({"version": version, "after": self._last_segment, "tables": new}).encode()
             self.write(f"journal/{name}", gzip.compress(content, compresslevel=3))
             self._sent |= {table: rows[-1][0] for table, rows in new.items()}
             self._segments, self._last_segment = self._segments + 1, name
@@ -173,16 +178,20 @@ class Mirror:
         if (newest := self._newest_segment()) is None:
             raise InputError(self._why_no_run())
         self._writers_before, self._last_segment = int(newest[1]) + 1, newest[0]
-        journal = Journal.create(folder)
+        journal = Journal.create(folder, self._segment(newest[0])["version"])
         with journal.transaction():
             name: str | None = newest[0]
             while name:
-                name, tables = self._segment(name)
-                for table, rows in tables.items():
-                    journal.db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+                content = self._segment(name)
+                name = content["after"]
+                for table in filter(content["tables"].get, TABLES):
+                    rows = content["tables"][table]
+                    marks = ", ".join("?" * len(rows[0]))
+                    # The newest rows come first, and a trial that was judged again keeps its later one.
+                    journal.db.executemany(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", rows)
                     self._sent[table] = max(self._sent[table], rows[-1][0])
             with contextlib.suppress(ValueError):  # nothing depends on it
-                progress = Progress.model_validate_json(self._read(_PROGRESS) or b"")
+                progress = Progress.model_validate_json(self.read(_PROGRESS) or b"")
                 journal.insert("progress", seq=1, value=progress.model_dump_json())
         return journal
 
@@ -193,15 +202,14 @@ class Mirror:
             return f"The run in {self.uri} has not begun yet: it is starting, or waiting for nodes."
         return f"{self.uri} holds no run. Name the URI that --out named."
 
-    def _segment(self, name: str) -> tuple[str | None, dict[str, list[Any]]]:
-        """The name of the one before it, and its rows."""
+    def _segment(self, name: str) -> dict[str, Any]:
         where = within(self.uri, f"journal/{name}")
         try:
-            content = json.loads(gzip.decompress(self._read(f"journal/{name}") or b""))
+            content = json.loads(gzip.decompress(self.read(f"journal/{name}") or b""))
         except (ValueError, EOFError, gzip.BadGzipFile, zlib.error):
             raise InputError(
                 f"{where} is missing or damaged. Restore it, or delete it and all later segments to go on without them."
             ) from None
-        if content["version"] != reader.VERSION:
+        if content["version"] > reader.VERSION:
             raise InputError(f"{where} has format {content['version']}, not {reader.VERSION}. Upgrade cuco-ray.")
-        return content["after"], {table: content["tables"][table] for table in TABLES if table in content["tables"]}
+        return content

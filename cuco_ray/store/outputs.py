@@ -1,17 +1,14 @@
 """The files that a run derives from its journal."""
 
-import contextlib
+import io
 import itertools
 import json
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cuco_ray.model.result import Result, Trial
-from cuco_ray.store.journal import writing
 from cuco_ray.store.reader import Reader
 
 _ROWS_AT_ONCE = 500
@@ -25,26 +22,18 @@ _COLUMNS = [
 SCHEMA = pa.schema([(name, kind) for kind, names in _COLUMNS for name in names])
 
 
-def write(run: Reader, result: Result, folder: Path) -> None:
-    with writing(folder):
-        with _replacing(folder / "best.cu") as draft:
-            draft.write_text(result.best.source, encoding="utf-8")
-        with _replacing(folder / "candidates.parquet") as draft, pq.ParquetWriter(draft, SCHEMA) as table:
-            rows = map(_row, run.trials())
-            while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-                table.write_table(pa.Table.from_pylist(batch, SCHEMA))
-        with _replacing(folder / "summary.json") as draft:
-            draft.write_text(json.dumps(result.summary(), indent=2) + "\n", encoding="utf-8")
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def render(run: Reader, result: Result) -> dict[str, bytes]:
+    """By file name."""
+    parquet = io.BytesIO()
+    with pq.ParquetWriter(parquet, SCHEMA) as table:
+        rows = map(_row, run.trials())
+        while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            table.write_table(pa.Table.from_pylist(batch, SCHEMA))
+    return {
+        "best.cu": result.best.source.encode(),
+        "candidates.parquet": parquet.getvalue(),
+        "summary.json": (json.dumps(result.summary(), indent=2) + "\n").encode(),
+    }
 
 
 def _row(trial: Trial) -> dict[str, Any]:

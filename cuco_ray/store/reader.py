@@ -12,11 +12,12 @@ from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.plan import Plan
-from cuco_ray.model.result import Exchange, Progress, Result, Trial, Usage
+from cuco_ray.model.result import Exchange, Progress, Recheck, Result, Trial, Usage
 from cuco_ray.model.verdict import Verdict
+from cuco_ray.store import secrets
 
 FILE = "run.db"
-VERSION = 1
+VERSION = 2  # format 1 has the same tables. Its job kept no headers, and its config may hold secrets
 PLAN_TEXTS = ("source", "system", "task")  # stored as hashes
 
 FINAL = "(SELECT f.verdict FROM finals f WHERE f.id = t.id ORDER BY f.seq DESC)"
@@ -38,11 +39,20 @@ class Reader:
         row = self.db.execute("SELECT value FROM facts WHERE name = ? ORDER BY seq DESC", (name,)).fetchone()
         return json.loads(row[0]) if row else None
 
+    def history(self, name: str) -> list[Any]:
+        """Every value that a fact has had, the oldest first."""
+        rows = self.db.execute("SELECT value FROM facts WHERE name = ? ORDER BY seq", (name,))
+        return [json.loads(text) for (text,) in rows]
+
+    @property
+    def version(self) -> int:
+        return self.db.execute("PRAGMA user_version").fetchone()[0]
+
     def job(self) -> Job:
         return Job.model_validate(self.fact("job"))
 
     def config(self) -> dict[str, Any]:
-        return self.fact("config")
+        return secrets.hide(self.fact("config"))
 
     def hardware(self) -> Hardware | None:
         """None until an evaluator has started."""
@@ -54,8 +64,13 @@ class Reader:
         value = self.fact("result")
         return Result.model_validate(value) if value else None
 
-    def progress(self) -> Progress:
-        """The last that the run wrote, with the counts as they are now."""
+    def recheck(self, candidate: int) -> Recheck | None:
+        """The latest of this candidate."""
+        found = [value for value in self.history("recheck") if value["id"] == candidate]
+        return Recheck.model_validate(found[-1]) if found else None
+
+    def progress(self, *, running: bool = False) -> Progress:
+        """The last that the run wrote, with the counts as they are now. While it is `running`, a result is past."""
         row = self.db.execute("SELECT value FROM progress").fetchone()
         last = (
             Progress.model_validate_json(row[0])
@@ -66,7 +81,7 @@ class Reader:
         (total,) = self.db.execute("SELECT count(*) FROM trials").fetchone()
         counts = {"candidates": total, "accepted": total - sum(failed.values()), "failed": failed}
         now, result = last.model_copy(update=counts | {"usage": self.usage()}), self.result()
-        return result.overlay(now) if result else now
+        return result.overlay(now) if result and not running else now
 
     def trials(self) -> Iterator[Trial]:
         """In the order of their verdicts."""
@@ -132,10 +147,10 @@ def connect(folder: Path, mode: str) -> sqlite3.Connection:
         (version,) = db.execute("PRAGMA user_version").fetchone()
     except sqlite3.DatabaseError as error:
         raise InputError(f"{path} cannot be read: {error}.") from None
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         db.close()
         cure = "Upgrade cuco-ray." if version > VERSION else "It is not a journal of cuco-ray."
-        raise InputError(f"{path} has format {version}, and this cuco-ray reads format {VERSION}. {cure}")
+        raise InputError(f"{path} has format {version}, and this cuco-ray reads formats 1 to {VERSION}. {cure}")
     return db
 
 

@@ -1,6 +1,8 @@
--- Rows are added in the order of `seq`, and never change. Only `progress` is overwritten.
+-- Rows are added in the order of `seq`, and never change. Only `progress` is overwritten, and a trial
+-- that the machine kept from being judged gives way to a later row with its id.
 
--- The last value of a name counts: job, source, config, hardware, started, moved_after, result.
+-- The last value of a name counts: job, source, arguments, config, hardware, started, moved_after, result.
+-- Every value counts of config_file, written (digests of the output files) and recheck (an export's own verdict).
 CREATE TABLE facts (seq INTEGER PRIMARY KEY, name TEXT NOT NULL, value TEXT NOT NULL);
 
 -- What an island asked for. A plan with no trial is taken up again on resume.
@@ -41,7 +43,7 @@ CREATE TABLE trials (
 CREATE INDEX trials_by_fingerprint ON trials (fingerprint);
 CREATE INDEX trials_by_speedup ON trials (speedup);
 
--- A finalist is measured once, and again only if the run moves to other hardware.
+-- A finalist is measured once, and again only if the run moves to other hardware or headers, or to a stricter judge.
 CREATE TABLE finals (seq INTEGER PRIMARY KEY, id INTEGER NOT NULL, verdict TEXT NOT NULL);
 CREATE INDEX finals_by_id ON finals (id);
 

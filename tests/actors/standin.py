@@ -106,12 +106,10 @@ class Evaluator:
 
     def judge(self, build, depth="quick", to_beat=None):
         began = time.time()
-        time.sleep(self.options.judge_seconds)
+        time.sleep(self.options.judge_seconds if depth != "full" else 0)  # that follows a quick one
         if build.binary.decode() != self._arch:
             return Verdict.rejected("check", "crash", "built for another architecture")
         speedup = 0.9 + int(build.source_hash[:4], 16) / 0x10000
-        if depth == "quick" and to_beat is not None and speedup > to_beat:
-            depth = "full"
         if depth == "final":
             speedup -= 0.001  # so that a test can tell which figure was reported
         self.options.note(event="judge", hash=build.source_hash, depth=depth, began=began, ended=time.time())

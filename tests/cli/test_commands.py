@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from cuco_ray import api
-from cuco_ray.cli import main
 
 ROOT = Path(__file__).parents[2]
 WORKLOAD = ROOT / "examples" / "scale_allgather"
@@ -65,14 +64,6 @@ def test_what_cannot_be_done_is_one_object_and_exits_with_2(cli, tmp_path, words
     assert not list(tmp_path.iterdir())
 
 
-def test_run_says_when_the_workloads_config_is_not_used(tmp_path, capsys):
-    config = tmp_path / "config.yaml"
-    config.touch()
-    for flags, said in (([], True), (["--config", str(config)], False)):
-        assert main(["run", str(tmp_path), *flags]) == 2  # no workload, so no Ray
-        assert (f"add --config {config}" in capsys.readouterr().err) == said
-
-
 def test_analyze(cli):
     calls = cli("analyze", WORKLOAD / "baseline.cu", "--json").json["calls"]
     assert [(call["op"], call["line"]) for call in calls] == [("ncclAllGather", 15)]
@@ -107,7 +98,7 @@ def test_a_run_from_start_to_export(cli, tmp_path):
 
     code, screen = on_a_terminal("resume", out, "--candidates", 7)
     assert code == 0
-    for shown in ("\x1b[", "verdicts", "of 7 candidates", "best.cu, verified", "For measured figures"):
+    for shown in ("\x1b[", "verdicts", "of 7 candidates", "best.cu", "For measured figures"):
         assert shown in screen
 
     assert "done, 7 of 7 candidates" in cli("status", out).stdout

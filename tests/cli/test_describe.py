@@ -6,6 +6,7 @@ from cuco_ray.model.verdict import ShapeTime, Verdict
 def result(best, timing="measured"):
     counts = {"ranks": 2, "candidates": 9, "accepted": 7}
     names = {"workload": "w", "backend": "cuda", "topology": "2 GPUs", "out": "runs/a b"}
+    names["arguments"] = ("my w", "--config", "c d.yaml")
     return Result(best=best, timing=timing, shapes=("default",), ended="time", **counts, **names)
 
 
@@ -32,8 +33,14 @@ def test_a_lost_search_claims_no_gain():
 def test_the_last_line_says_what_to_do_next():
     best = Best(id=4, speedup=1.2, ci=(1.1, 1.3), directive=None, origin="seed", source="")
     assert describe.result(result(best)).endswith("cuco-ray export 'runs/a b'")
-    assert "cuco-ray run 'my w' --backend cuda" in describe.result(result(best, "modelled"), "my w").splitlines()[-1]
-    assert "run w --config 'c d.yaml' --backend cuda" in describe.result(result(best, "modelled"), "w", "c d.yaml")
+    hint = describe.result(result(best, "modelled")).splitlines()[-1]
+    assert "cuco-ray run 'my w' --config 'c d.yaml' --backend cuda" in hint
+
+
+def test_only_a_verified_winner_is_called_so():
+    best = Best(id=4, speedup=1.2, ci=(1.1, 1.3), directive=None, origin="llm", source="")
+    assert "verified" not in describe.result(result(best, "self-reported"))
+    assert "best.cu, verified" in describe.result(result(best.model_copy(update={"verified": True})))
 
 
 def test_progress_shows_every_fact():

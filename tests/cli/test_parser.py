@@ -32,7 +32,7 @@ def test_help_imports_nothing_heavy_and_lists_the_workloads():
     [
         (["rnu"], "Did you mean run?"),
         (["run", "w", "--canddates=3"], "Did you mean --candidates?"),
-        (["run", "w", "--backend", "cdua"], "Did you mean cuda?"),
+        (["run", "w", "--backend", "cdua"], "Did you mean 'cuda'?"),
         (["run", "w", "--ranks", "two"], "--ranks"),
         (["status", "a", "b"], "status does not take b."),
         (["transform", "w", "--comm", "lsa"], "-o/--out"),
@@ -53,7 +53,9 @@ def test_flags_match_the_manual_and_the_api(command):
     rows = re.findall(r"(?m)^\| `(--\w+)` \| ([\w, ]+) \|", MANUAL)
     assert {flag for flag, commands in rows if command in commands.split(", ")} == flags(command)
     keywords = inspect.signature(getattr(cuco_ray, FUNCTIONS[command])).parameters
-    assert {"source" if flag == "--from" else flag[2:] for flag in flags(command)} <= keywords.keys()
+    assert {
+        {"--from": "source", "--define": "defines"}.get(flag, flag[2:]) for flag in flags(command)
+    } <= keywords.keys()
 
 
 def test_a_bug_does_not_read_as_a_rejection(capsys, monkeypatch):

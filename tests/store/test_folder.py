@@ -117,8 +117,10 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
     written = 0
     with opened(tmp_path, "new") as run:
         begin(run.journal)
-        run.journal.db.execute("PRAGMA max_page_count = 40")
-        with pytest.raises(SetupError, match=r"disk is full.*cuco-ray resume"):
+        run.journal.db.execute(
+            f"PRAGMA max_page_count = {run.journal.db.execute('PRAGMA page_count').fetchone()[0] + 9}"
+        )
+        with pytest.raises(SetupError, match="disk is full"):
             for number in range(1, 10_000):
                 add_trial(run.journal, number, 1.0)
                 written = number

@@ -35,11 +35,13 @@ def test_any_text_comes_back_as_it_went_in(tmp_path_factory, texts):
 
 
 def test_the_stable_part_of_prompts_is_stored_once(journal, tmp_path):
+    journal.db.execute("PRAGMA wal_checkpoint")
+    before = (tmp_path / "run.db").stat().st_size
     for number in range(100):
         journal.add_exchange(str(number), exchange("x" * 50_000, f"task {number}", "reply"))
     assert journal.usage().cost == 50
     journal.db.execute("PRAGMA wal_checkpoint")
-    assert (tmp_path / "run.db").stat().st_size < 300_000
+    assert (tmp_path / "run.db").stat().st_size - before < 200_000
 
 
 def test_a_plan_is_pending_until_its_verdict_and_keeps_its_id(journal):

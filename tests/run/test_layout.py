@@ -1,9 +1,9 @@
 import pytest
 
 from cuco_ray import config, jobs
-from cuco_ray.actors import pacing
-from cuco_ray.actors.layout import Layout
 from cuco_ray.errors import InputError, SetupError
+from cuco_ray.run import pacing
+from cuco_ray.run.layout import Layout
 from tests.actors import standin
 
 

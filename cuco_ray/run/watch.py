@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from cuco_ray.actors.judging import Judging
-from cuco_ray.actors.ledger import Ledger
 from cuco_ray.errors import SetupError
 from cuco_ray.model.job import Job
 from cuco_ray.model.result import Progress
+from cuco_ray.run.ledger import Ledger
+from cuco_ray.run.pool import Pool
 from cuco_ray.store.folder import RunFolder
 from cuco_ray.store.metrics import Metrics, scalars
 from cuco_ray.store.mirror import TakenOver
@@ -15,7 +15,7 @@ from cuco_ray.store.mirror import TakenOver
 
 class Watch:
     def __init__(self, folder: RunFolder, job: Job, ledger: Ledger) -> None:
-        self.judging: Judging | None = None
+        self.pool: Pool | None = None
         self._folder, self._job, self._ledger = folder, job, ledger
         self._metrics: Metrics | None = None
         self._charted = ledger.candidates
@@ -24,6 +24,7 @@ class Watch:
         self._available = 0.0  # seconds, summed over the groups at work
 
     def look(self) -> Progress:
+        self._folder.journal.check_place()
         self._check_uploads()
         hardware = self._folder.journal.hardware()
         where = {"timing": hardware.timing, "topology": hardware.topology} if hardware else {}
@@ -36,18 +37,13 @@ class Watch:
         return progress
 
     def _groups(self) -> dict[str, Any]:
-        if self.judging is None:
+        if self.pool is None:
             return {}
-        groups, now = len(self.judging.at_work), time.monotonic()
-        busy = sum(group.busy_seconds for group in self.judging.groups)
+        groups, now = len(self.pool.at_work), time.monotonic()
         self._available += groups * (now - self._looked)
         self._looked = now
-        state: dict[str, Any] = {
-            "groups": groups,
-            "gpu_busy": min(1.0, busy / self._available) if self._available else 0.0,
-        }
-        waiting = not groups and any(group.waiting.lacking for group in self.judging.groups)
-        return state | ({"phase": "waiting"} if waiting else {})
+        busy = min(1.0, self.pool.busy_seconds / self._available) if self._available else 0.0
+        return {"groups": groups, "gpu_busy": busy} | ({"phase": "waiting"} if not groups and self.pool.waiting else {})
 
     def _check_uploads(self) -> None:
         trouble = self._folder.trouble

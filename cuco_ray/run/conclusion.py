@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Iterator
 
-from cuco_ray.actors.finals import Choice
+from cuco_ray import wording
 from cuco_ray.config import Config
 from cuco_ray.model.result import Ending, Result
-from cuco_ray.store.reader import Reader
+from cuco_ray.run.finals import Choice
+from cuco_ray.store.journal import Journal
 
 
-def conclude(run: Reader, choice: Choice, ended: Ending, config: Config, elapsed: float, out: str) -> Result:
+def conclude(run: Journal, choice: Choice, ended: Ending, config: Config, elapsed: float, out: str) -> Result:
     job, hardware, progress = run.job(), run.hardware(), run.progress()
     assert hardware is not None
     # The baseline has no times of its own: if it wins, those of its closest rival say how it was compared.
@@ -21,6 +22,8 @@ def conclude(run: Reader, choice: Choice, ended: Ending, config: Config, elapsed
         notes.append(f"Times are for shape {', '.join(shapes)}: {', '.join(replaced)} is too large to time here.")
     if choice.best.id == 0 and ended not in ("interrupted", "failed"):
         notes.append(f"{'Nothing beat the baseline' if timed else 'No kernel was timed'}, so best.cu is the baseline.")
+    if unjudged := len(run.unjudged()):
+        notes.append(f"The machine failed {wording.count(unjudged, 'candidate')}, which a resume judges again.")
     return Result(
         workload=job.workload.name,
         backend=job.backend,
@@ -36,6 +39,7 @@ def conclude(run: Reader, choice: Choice, ended: Ending, config: Config, elapsed
         usage=progress.usage,
         elapsed=elapsed,
         out=out,
+        arguments=run.fact("arguments") or (run.fact("source") or job.workload.name, "--ranks", str(job.ranks)),
     )
 
 
@@ -47,7 +51,7 @@ def _why_it_ended(ended: Ending, config: Config, out: str) -> Iterator[str]:
         case "mailbox":
             yield f"Prompts are waiting in {config.llm.target}. Put each reply beside its prompt, then run {resume}."
         case "exhausted":
-            cure = " An LLM (--llm) can write new kernels." if config.llm.kind == "none" else ""
+            cure = " An LLM (--llm) can write new kernels." * (not config.llm.url)
             yield f"The search ended early, with nothing left to try.{cure}"
         case "time" | "tokens" | "cost":
             yield f"The search ended when its budget of {ended} was spent."

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from cuco_ray import backends
 from cuco_ray.config import Config
 from cuco_ray.errors import InputError, SetupError
 from cuco_ray.model.job import Job
@@ -21,7 +22,7 @@ class Layout:
     @classmethod
     def of(cls, job: Job, config: Config, lone_gpus: int | None) -> "Layout":
         """`lone_gpus` is None on a cluster. Only on a lone machine do ranks share a GPU without being told to."""
-        cluster = config.cluster
+        cluster, backend = config.cluster, backends.of(job)
         llm_gpus = config.llm.vllm.gpus if config.llm.kind == "vllm" else 0
         local_ranks, rest = divmod(job.ranks, cluster.nodes_per_group)
         if rest:
@@ -34,10 +35,10 @@ class Layout:
                 f"cluster.gpus_per_node is {cluster.gpus_per_node}, but a node has {local_ranks} of the {job.ranks} "
                 f"ranks. Set it to {local_ranks}, or to 1 for ranks that share a GPU."
             )
-        if cluster.nodes_per_group > 1 and job.workload.kind == "mpi":
-            raise InputError("A standalone MPI program runs on one node. Set cluster.nodes_per_group to 1.")
+        if cluster.nodes_per_group > 1 and not backend.spans_nodes:
+            raise InputError(f"{job.workload.name} runs on one node only. Set cluster.nodes_per_group to 1.")
 
-        if cluster.gpus_per_node or job.backend == "sim":
+        if cluster.gpus_per_node or not backend.uses_gpus:
             gpus = cluster.gpus_per_node or 0
         else:
             gpus = 1 if lone_gpus is not None and lone_gpus - llm_gpus < local_ranks else local_ranks

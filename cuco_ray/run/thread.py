@@ -13,7 +13,7 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.5
 
 
-class Loop:
+class LoopThread:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="cuco-ray", daemon=True)
@@ -52,13 +52,21 @@ class Loop:
 
 
 @contextlib.contextmanager
-def sigterm_interrupts() -> Iterator[None]:
-    """Treat SIGTERM like Ctrl-C, as `ray job stop`, Slurm and Kubernetes send it before they kill."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is None:
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def signals_interrupt() -> Iterator[None]:
+    """Treat SIGTERM, which schedulers send before they kill, and the SIGHUP of a dropped connection like Ctrl-C."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {sign: signal.getsignal(sign) for sign in (signal.SIGTERM, signal.SIGHUP) if is_main}
+    taken = [sign for sign, handler in before.items() if handler not in (None, signal.SIG_IGN)]  # nohup ignores one
+
+    def interrupt(*_: object) -> None:
+        for sign in taken:  # a shell and its terminal each send one, and the second must not stop the writing
+            signal.signal(sign, lambda *_: None)
+        raise KeyboardInterrupt
+
+    for sign in taken:
+        signal.signal(sign, interrupt)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for sign in taken:
+            signal.signal(sign, before[sign])

@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import functools
 
-from cuco_ray.actors.faults import cancel, together
-from cuco_ray.actors.judging import Judging
-from cuco_ray.actors.ledger import Ledger
+from cuco_ray.backends import cascade
+from cuco_ray.errors import SetupError
 from cuco_ray.model.candidate import Candidate, Origin, source_hash
 from cuco_ray.model.hardware import Hardware
-from cuco_ray.model.job import Job
 from cuco_ray.model.served import Served
 from cuco_ray.model.source import read_directive
 from cuco_ray.model.verdict import Verdict
+from cuco_ray.run.faults import Fault, cancel, together
+from cuco_ray.run.ledger import Ledger
+from cuco_ray.run.loop import Judging
 from cuco_ray.search.fast_path import fast_path
 from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules
 from cuco_ray.search.protocols import LanguageModel, ReplyPending
@@ -30,19 +31,24 @@ def starting_point(number: int, source: str, origin: Origin, operator: str = "")
 class StartingPoints:
     """A source that the journal has is not judged again, so a run that stopped half-way loses nothing."""
 
-    def __init__(self, job: Job, ledger: Ledger, judging: Judging) -> None:
-        self._job, self._ledger, self._judging = job, ledger, judging
-        self._seeds = job.workload.seeds if ledger.search.shipped_seeds else {}
+    def __init__(self, ledger: Ledger, judging: Judging) -> None:
+        self._job, self._ledger, self._judging = judging.job, ledger, judging
+        self._seeds = self._job.workload.seeds if ledger.search.shipped_seeds else {}
         self._under_way: dict[str, asyncio.Lock] = {}
 
     async def precompile(self) -> None:
         """Compile what will probably be judged first, while the evaluators start."""
-        arch = await asyncio.shield(self._judging.arch)
+        arch = await asyncio.shield(self._judging.pool.arch)
         sources = list(self._seeds.values())
         if self._ledger.search.fast_path and self._job.workload.kind == "kernel":
             with contextlib.suppress(Unlowerable):
                 sources.insert(0, lower_by_rules(self._job.workload, "lsa", direct=True))
-        await together(*(self._judging.builders.precompile(arch, source) for source in sources))
+        await together(*(self._precompile(arch, source) for source in sources))
+
+    async def _precompile(self, arch: str, source: str) -> None:
+        with contextlib.suppress(Fault, SetupError):
+            async with self._judging.pool.builder() as call:
+                await call(cascade.precompile, arch, source)
 
     async def judge_all(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
         """Raises ReplyPending, once all else is judged, if the fast path waits for the mailbox."""
@@ -74,7 +80,11 @@ class StartingPoints:
             ci=(1.0, 1.0),
             topology=hardware.topology,
         )
-        self._ledger.add_trial(starting_point(0, source, "baseline"), verdict, fingerprint(source))
+        self._add(starting_point(0, source, "baseline"), verdict, fingerprint(source))
+
+    def _add(self, candidate: Candidate, verdict: Verdict, code: str) -> None:
+        self._ledger.journal.add_trial(candidate, verdict, self._ledger.elapsed, code)
+        self._ledger.count(candidate, verdict)
 
     async def _fast_path(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
         judge = functools.partial(self._judge, origin="fast-path")
@@ -88,5 +98,5 @@ class StartingPoints:
             if (known := journal.find(code)) is not None and (trial := journal.trial(known)):
                 return trial.verdict
             verdict = await self._judging.judge(source)
-            self._ledger.add_trial(starting_point(journal.next_id(), source, origin, operator), verdict, code)
+            self._add(starting_point(journal.next_id(), source, origin, operator), verdict, code)
             return verdict

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from cuco_ray.actors import finals
+from cuco_ray.run import finals
 from cuco_ray.store.journal import Journal
 from tests.store.records import add_trial, begin, verdict
 

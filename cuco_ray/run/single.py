@@ -1,21 +1,39 @@
-"""The fast path in the caller's own process, with no Ray and no journal."""
+"""Work with no search and no journal around it: one verdict from a pool, or the fast path in this process."""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 
-from cuco_ray.actors.loop import Loop
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.errors import SetupError
 from cuco_ray.llm import open_source
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.directive import CommBackend
+from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.job import Job
 from cuco_ray.model.result import Trial
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.model.source import read_directive
 from cuco_ray.model.verdict import Verdict
+from cuco_ray.run.loop import Judging
+from cuco_ray.run.pool import Pool
+from cuco_ray.run.thread import LoopThread
 from cuco_ray.search.fast_path import Lowering, lower
 from cuco_ray.search.protocols import ReplyPending
+
+
+def judge_on(pool: Pool, job: Job, source: str) -> tuple[Verdict, Hardware]:
+    async def judge() -> tuple[Verdict, Hardware]:
+        try:
+            await pool.open(job, logging.getLogger("cuco_ray").warning)
+            hardware = (await pool.hardware())[0]
+            return await Judging(job, pool).judge(source, "final", hardware), hardware
+        finally:
+            await pool.close()
+
+    with contextlib.closing(LoopThread()) as loop:
+        return loop.run(judge())
 
 
 def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend) -> Trial:
@@ -36,7 +54,7 @@ def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend) -> Tr
             if llm:
                 await llm.close()
 
-    with contextlib.closing(Loop()) as loop:
+    with contextlib.closing(LoopThread()) as loop:
         lowering = loop.run(job())
     source = lowering.source or ""
     candidate = Candidate(id=1, parent=0, origin="fast-path", directive=read_directive(source), source=source)

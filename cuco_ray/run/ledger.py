@@ -1,4 +1,4 @@
-"""The driver's books. Everything passes through here into the journal, and is counted against the budgets."""
+"""The driver's books: what the journal holds so far, counted against the budgets, and what the user is told."""
 
 import textwrap
 import time
@@ -20,6 +20,7 @@ class Ledger:
         self._before = journal.progress()
         self.candidates, self.usage = self._before.candidates, self._before.usage
         self._failed = Counter(self._before.failed)
+        self._paid_for = sum(trial.candidate.origin == "llm" for trial in journal.trials())
         self._best: dict[str, Any] = {}
         self._news: list[str] = []
         self._began = time.monotonic()
@@ -37,10 +38,12 @@ class Ledger:
         self.journal.add_event(self.elapsed, text)
         self._news.append(text)
 
-    def add_trial(self, candidate: Candidate, verdict: Verdict, fingerprint: str | None) -> None:
-        # Code that could not be judged may be proposed again.
-        self.journal.add_trial(candidate, verdict, self.elapsed, None if verdict.status == "error" else fingerprint)
-        self.candidates += 1
+    def count(self, candidate: Candidate, verdict: Verdict, *, instead_of: Verdict | None = None) -> None:
+        if instead_of:
+            self._failed -= Counter([instead_of.stage])
+        else:
+            self.candidates += 1
+            self._paid_for += candidate.origin == "llm"
         if not verdict.ok:
             self._failed[verdict.stage] += 1
         is_best = self._consider(candidate, verdict)
@@ -53,8 +56,7 @@ class Ledger:
             self._best = {"best_id": candidate.id, "best_speedup": verdict.speedup, "best_ci": verdict.ci}
         return is_best
 
-    def add_exchange(self, key: str, exchange: Exchange) -> None:
-        self.journal.add_exchange(key, exchange)
+    def spend(self, exchange: Exchange) -> None:
         added = {"replies": 1, **dict(exchange)}
         self.usage = Usage(**{name: total + added[name] for name, total in self.usage})
 
@@ -70,6 +72,17 @@ class Ledger:
 
     def spent_budget(self) -> Ending | None:
         return next((name for name, share in self.shares().items() if share >= 1), None)
+
+    def affordable(self, room: int, paying: int) -> int:
+        """How many of `room` more candidates the budgets allow, while `paying` others may still cost replies."""
+        if self.spent_budget():
+            return 0
+        money = [share for name, share in self.shares().items() if name in ("tokens", "cost")]
+        if not money:
+            return room
+        # Replies that are under way will cost about what earlier ones did.
+        fits = not paying or (self._paid_for and max(money) * (1 + paying / self._paid_for) < 1)
+        return min(room, 1) if fits else 0
 
     def progress(self, **more: Any) -> Progress:
         """Hands over the news, which no later call repeats."""

@@ -1,0 +1,1 @@
+"""A run from start to end. It knows no Ray: a `Pool` does its work somewhere."""

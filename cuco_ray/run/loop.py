@@ -1,0 +1,215 @@
+"""The search: ask an island for a plan, make a kernel of it, judge that, and commit the verdict for the islands.
+
+There are no generations. An island is asked whenever there is room for one more candidate.
+"""
+
+import asyncio
+import dataclasses
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+
+from cuco_ray.backends import cascade
+from cuco_ray.errors import SetupError
+from cuco_ray.model.candidate import source_hash
+from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.job import Job
+from cuco_ray.model.plan import Plan
+from cuco_ray.model.result import Ending, Exchange
+from cuco_ray.model.verdict import Depth, Verdict
+from cuco_ray.run.faults import ATTEMPTS, Fault, cancel, retrying
+from cuco_ray.run.ledger import Ledger
+from cuco_ray.run.pacing import Pace
+from cuco_ray.run.pool import Ask, Pool, World, kind_of
+from cuco_ray.search.protocols import LanguageModel, Prompt, Reply, ReplyPending
+from cuco_ray.search.slow_path import fingerprint, realise
+
+_POLL_SECONDS = 0.1
+
+
+class Evolution:
+    def __init__(
+        self, ledger: Ledger, judging: "Judging", islands: Sequence[Ask], world: World, llm: LanguageModel | None
+    ) -> None:
+        self._ledger, self._journal, self._judging, self._pace = ledger, ledger.journal, judging, judging.pace
+        self._islands, self._world, self._llm = deque(islands), world, llm
+        self._unfinished = deque(self._journal.plans(pending=True))
+        self._next_id = self._journal.next_id()
+        self._tasks: dict[asyncio.Task[None], Plan] = {}
+        self._being_judged: dict[str, int] = {}  # by fingerprint
+        self._parked = 0  # plans whose prompts lie in the mailbox
+        self._idle_at: tuple[int, int] | None = None  # the state in which every island last had nothing to offer
+
+    async def run(self, until: int) -> Ending:
+        """Go on until `until` candidates are judged, another budget is spent, or nothing more can be tried."""
+        try:
+            while self._ledger.shares().get("time", 0) < 1:
+                for task in [task for task in self._tasks if task.done()]:
+                    del self._tasks[task]
+                    task.result()
+                if (room := self._room(until)) > 0 and (plans := await self._next_plans(room)):
+                    self._tasks |= {asyncio.create_task(self._try(plan)): plan for plan in plans}
+                elif self._tasks:
+                    await asyncio.wait(self._tasks, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                elif self._ledger.candidates >= until:
+                    return "candidates"
+                else:
+                    return self._ledger.spent_budget() or ("mailbox" if self._parked else "exhausted")
+            return "time"
+        finally:
+            await cancel(self._tasks)  # their plans and replies are in the journal
+
+    async def _try(self, plan: Plan) -> None:
+        """One candidate, from its prompt to the journal."""
+        try:
+            with self._pace.propose.timing():
+                candidate, verdict = await realise(plan, self._llm)
+        except ReplyPending:
+            self._parked += 1
+            return
+        code = fingerprint(candidate.source)
+        if refusal := verdict or self._duplicate(code):
+            self._pace.skip()
+            self._journal.add_trial(candidate, refusal, self._ledger.elapsed)
+            self._ledger.count(candidate, refusal)
+        else:
+            self._being_judged[code] = plan.id
+            verdict = await self._judging.judge(candidate.source)
+            self._journal.add_trial(candidate, verdict, self._ledger.elapsed, code)
+            self._ledger.count(candidate, verdict)
+            del self._being_judged[code]
+
+    def _duplicate(self, code: str) -> Verdict | None:
+        twin = self._being_judged.get(code, self._journal.find(code))
+        return None if twin is None else Verdict.rejected("propose", "duplicate", f"the same as candidate {twin}")
+
+    def _room(self, until: int) -> int:
+        """How many more candidates may be under way."""
+        room = min(until - self._ledger.candidates - self._parked, self._pace.window()) - len(self._tasks)
+        return self._ledger.affordable(room, paying=sum(plan.needs_llm for plan in self._tasks.values()))
+
+    async def _next_plans(self, room: int) -> list[Plan]:
+        if self._unfinished:
+            return [self._unfinished.popleft()]
+        plans = await self._ask_islands(room, quiet=False)
+        if not plans and not self._tasks:
+            plans = await self._ask_islands(room, quiet=True)  # all is known, so a mailbox's round may be written
+        return plans
+
+    async def _ask_islands(self, room: int, *, quiet: bool) -> list[Plan]:
+        """They take turns, each for its share of the room."""
+        state = (self._ledger.candidates, self._next_id)
+        if state == self._idle_at and not quiet:
+            return []
+        shares = self._ledger.shares() | {"candidates": self._next_id / self._ledger.search.candidates}
+        progress = min(1.0, max(shares.values()))
+        self._ledger.phase = "explore" if progress < self._ledger.search.schedule.explore_fraction else "exploit"
+        ids = range(self._next_id, self._next_id + math.ceil(room / len(self._islands)))
+        for _ in range(len(self._islands)):
+            self._islands.rotate(-1)
+            if plans := await self._islands[-1](ids, progress, quiet, self._world):
+                self._journal.add_plans(plans)
+                self._next_id += len(plans)
+                return plans
+        self._idle_at = state
+        return []
+
+
+class Recorded:
+    """Every reply goes into the journal, and one that is there already is not paid for again."""
+
+    def __init__(self, source: LanguageModel, ledger: Ledger) -> None:
+        self._source, self._ledger, self._journal = source, ledger, ledger.journal
+
+    async def complete(self, prompt: Prompt) -> Reply:
+        key = f"{prompt.candidate}:{prompt.digest}"
+        if recorded := self._journal.recorded_reply(key):
+            return reply_of(recorded)
+        fields = dataclasses.asdict(await self._source.complete(prompt))
+        if recorded := self._journal.recorded_reply(key):  # the same prompt was under way twice
+            return reply_of(recorded)
+        text = fields.pop("text").encode(errors="replace").decode()  # JSON can carry half a character
+        asked = {name: getattr(prompt, name) for name in ("candidate", "purpose", "temperature", "messages")}
+        exchange = Exchange(reply=text, **asked, **fields)
+        self._journal.add_exchange(key, exchange)
+        self._ledger.spend(exchange)
+        return reply_of(exchange)
+
+
+def reply_of(exchange: Exchange) -> Reply:
+    names = (field.name for field in dataclasses.fields(Reply) if field.name != "text")
+    return Reply(exchange.reply, **{name: getattr(exchange, name) for name in names})
+
+
+class Judging:
+    """The cascade on a pool. A group is held only while it judges, so a GPU waits for no compiler or simulator."""
+
+    def __init__(self, job: Job, pool: Pool, in_flight: int = 1) -> None:
+        self.job, self.pool, self.pace = job, pool, Pace(pool, in_flight)
+        self._champions: dict[str, list[float]] = defaultdict(list)  # by topology: speed-ups that passed in full
+        self._load: Counter[tuple[object, ...]] = Counter()  # by kind of group
+        self._unjudged_in_a_row = 0
+
+    async def judge(self, source: str, depth: Depth = "quick", on: Hardware | None = None) -> Verdict:
+        """Raises SetupError once the machine has failed several kernels in a row."""
+        verdict = await self.try_to_judge(source, depth, on)
+        self._unjudged_in_a_row = self._unjudged_in_a_row + 1 if verdict.retry else 0
+        if self._unjudged_in_a_row >= ATTEMPTS:
+            raise SetupError(f"{ATTEMPTS} kernels in a row could not be judged. The last time: {verdict.message}")
+        return verdict
+
+    async def try_to_judge(self, source: str, depth: Depth = "quick", on: Hardware | None = None) -> Verdict:
+        """A fault that outlasts its retries is an `error` verdict."""
+        try:
+            return await retrying()(self._on_least_loaded, source, depth, on)
+        except Fault as fault:
+            return fault.verdict.model_copy(update={"source_hash": source_hash(source)})
+
+    async def _on_least_loaded(self, source: str, depth: Depth, on: Hardware | None) -> Verdict:
+        at_work = await self.pool.hardware(on)
+        kinds = list(map(kind_of, at_work))
+        hardware = min(at_work, key=lambda one: self._load[kind_of(one)] / kinds.count(kind_of(one)))
+        self._load[kind_of(hardware)] += 1
+        try:
+            return await self._cascade(source, depth, hardware)
+        finally:
+            self._load[kind_of(hardware)] -= 1
+
+    async def _cascade(self, source: str, depth: Depth, hardware: Hardware) -> Verdict:
+        async with self.pool.builder() as call:
+            with self.pace.build.timing():
+                built = await call(cascade.build, hardware, source)
+        if isinstance(built, Verdict):
+            self.pace.evaluate.add(0)
+            return _sound(built)
+
+        async with self.pool.group(hardware) as call:
+            to_beat = max([1.0, *self._champions[hardware.topology]])
+            with self.pace.evaluate.timing():
+                verdict = _sound(await call(cascade.evaluate, built, depth, to_beat))
+
+        # A champion reigns while the simulator looks at it, so that lesser kernels get no full check meanwhile.
+        crowned, stays = self.crown(verdict), False
+        try:
+            confirmed = verdict
+            if cascade.needs_confirming(self.job, verdict):
+                async with self.pool.builder() as call:
+                    confirmed = _sound(await call(cascade.confirm, hardware, source, verdict))
+            stays = confirmed.ok
+            return confirmed
+        finally:
+            if crowned and not stays:
+                self._champions[verdict.topology].remove(crowned)
+
+    def crown(self, verdict: Verdict) -> float | None:
+        """Its speed-up, if that is now one to beat."""
+        if verdict.depth == "quick" or not verdict.speedup:
+            return None
+        self._champions[verdict.topology].append(verdict.speedup)
+        return verdict.speedup
+
+
+def _sound(verdict: Verdict) -> Verdict:
+    if verdict.retry:
+        raise Fault(verdict.message, verdict)
+    return verdict

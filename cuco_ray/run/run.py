@@ -1,0 +1,221 @@
+"""A run, from its first reservation to its last file."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from cuco_ray.backends import process
+from cuco_ray.config import Config
+from cuco_ray.errors import CucoError, InputError
+from cuco_ray.judge import JUDGE_VERSION
+from cuco_ray.llm import Source, open_source
+from cuco_ray.llm.replay import Recording
+from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.job import Job
+from cuco_ray.model.result import Ending, Progress, Result, Trial
+from cuco_ray.model.served import Served
+from cuco_ray.model.verdict import Verdict
+from cuco_ray.report.page import render
+from cuco_ray.run import finals
+from cuco_ray.run.conclusion import conclude
+from cuco_ray.run.faults import cancel, together
+from cuco_ray.run.ledger import Ledger
+from cuco_ray.run.loop import Evolution, Judging, Recorded, reply_of
+from cuco_ray.run.pool import KIND, Pool, kind_of
+from cuco_ray.run.starting import StartingPoints
+from cuco_ray.run.thread import LoopThread
+from cuco_ray.run.watch import Watch
+from cuco_ray.search.protocols import ReplyPending
+from cuco_ray.search.slow_path import fingerprint
+from cuco_ray.store import files, outputs
+from cuco_ray.store.folder import REPORT, RunFolder, read
+
+T = TypeVar("T")
+
+
+class Run:
+    """In a `with` block, call `start`, then `search` once or more, then `finish`."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        job: Job,
+        config: Config,
+        on_progress: Callable[[Progress], None] | None = None,
+        *,
+        any_hardware: bool = False,
+    ) -> None:
+        self.folder, self.journal = folder, folder.journal
+        self.job = job if config.llm.url or self.journal.usage().replies else job.without_model()
+        self._config, self._on_progress, self._any_hardware = config, on_progress, any_hardware
+        folder.upgrade()
+        self._found = self.journal.progress(running=True)
+        self.ledger = Ledger(self.journal, config.search)
+        self._watch = Watch(folder, self.job, self.ledger)
+        self._watch.look()  # from now on `status` shows this start, and not the last stop
+        self._thread = LoopThread()
+        self._resources = contextlib.ExitStack()
+        self._source: Source | None = None
+        self._served: Served | None = None
+        self._evolution: Evolution | None = None
+        self._begun = False
+        self._result: Result | None = None
+
+    def start(self, place: contextlib.AbstractContextManager[Pool]) -> None:
+        """Start the LLM and the evaluators, and judge the starting points."""
+        llm = self._config.llm
+        self.ledger.say(f"Writing to {self.folder.out}.")
+        process.require(self.job.sandbox)
+        self.ledger.say(f"Sandbox: {process.means() if self.job.sandbox.enabled else 'off'}.")
+        if not llm.url:
+            self.ledger.say("No LLM is set (--llm), so the search mutates directives and knobs only.")
+        self.tick()
+        # In this process, which keeps keys and the mailbox on its node. A wrong URL shows before anything is reserved.
+        if llm.kind != "vllm":
+            self._run(
+                self._start_llm(open_source(llm, recording=_recording(llm.target) if llm.kind == "replay" else ()))
+            )
+        pool = self._resources.enter_context(place)
+        self._resources.callback(lambda: self._thread.run(pool.close()))
+        self._run(self._start(pool))
+
+    async def _start(self, pool: Pool) -> None:
+        await pool.open(self.job, self.ledger.say)
+        self._watch.pool = pool
+        self._judging = Judging(self.job, pool, self._config.cluster.in_flight)
+        islands = [pool.island(index, self.journal) for index in range(self._config.search.islands)]
+        starting = StartingPoints(self.ledger, self._judging)
+        fresh = not self.journal.fact("started")
+        precompiling = [asyncio.create_task(starting.precompile())] if fresh else []
+        try:
+            await together(self._accept_hardware(pool), self._start_llm(pool.server()))
+            await together(*map(self._judge_again, self.journal.unjudged()))
+            llm = Recorded(self._source, self.ledger) if self._source else None
+            if fresh:
+                self.ledger.phase = "fast path"
+                await starting.judge_all(self._hardware, llm, self._served)
+                self.journal.add_facts(started=True)
+        except ReplyPending:
+            return
+        finally:
+            await cancel(precompiling)
+        world = (self.job, self._hardware, self._config.search, self._served)
+        self._evolution = Evolution(self.ledger, self._judging, islands, world, llm)
+
+    def search(self, until: int | None = None) -> Ending:
+        if self._evolution is None:
+            return "mailbox"
+        return self._run(self._evolution.run(until or self._config.search.candidates))
+
+    def finish(self, ended: Ending) -> Result:
+        self.ledger.phase = "final"
+        self._result = self._run(self._conclude(ended, self._measure))
+        return self._result
+
+    async def _start_llm(self, source: Source | None) -> None:
+        if source:
+            self._resources.callback(lambda: self._thread.run(source.close()))
+            self._source, self._served = source, await source.start()
+
+    async def _accept_hardware(self, pool: Pool) -> None:
+        before = self.journal.hardware()
+        self._hardware = found = (await pool.hardware(before))[0]
+        if before and kind_of(found) != kind_of(before):
+            self._move(before, found)
+        elif self.journal.job().parts != self.job.parts:
+            self.journal.add_move()
+            self.ledger.say("This run did not keep its headers, so its winner is judged again with today's.")
+        changed = {"job": self.job} if self.job != self.journal.job() else {}
+        self.journal.add_facts(hardware=found, config=self._config, result=None, **changed)
+        self._begun = True
+        self.ledger.say(f"Judging on {found.topology}. Times are {found.timing}.")
+        for trial in self.journal.leaders():
+            self._judging.crown(trial.final or trial.verdict)
+
+    def _move(self, before: Hardware, found: Hardware) -> None:
+        changed = (name for name in KIND if getattr(before, name) != getattr(found, name))
+        changes = "; ".join(f"{name} was {getattr(before, name)} and is {getattr(found, name)}" for name in changed)
+        if not self._any_hardware:
+            raise InputError(
+                f"The hardware has changed since {self.folder.out} began: {changes}. Its times cannot be compared "
+                "with new ones. Start a new run, or add --force to go on and measure the winner here."
+            )
+        self.journal.add_move()
+        self.ledger.say(f"The hardware has changed: {changes}. Earlier times only guide the search.")
+
+    async def _judge_again(self, trial: Trial) -> None:
+        """It may be paid for, and the machine's trouble over."""
+        verdict = await self._judging.try_to_judge(trial.candidate.source)
+        if not verdict.retry:
+            self.journal.add_trial(trial.candidate, verdict, self.ledger.elapsed, fingerprint(trial.candidate.source))
+            self.ledger.count(trial.candidate, verdict, instead_of=trial.verdict)
+
+    async def _measure(self, trial: Trial) -> Verdict:
+        if final := await self._measured_before(trial):
+            return final
+        final = await self._judging.judge(trial.candidate.source, "final", self._hardware)
+        if final.status != "error":
+            self.journal.add_final(trial.candidate.id, final)
+        return final
+
+    async def _measured_before(self, trial: Trial) -> Verdict | None:
+        """A finalist gets one chance on each kind of hardware: measuring it until it wins would prove nothing."""
+        final = self.journal.final_since_move(trial.candidate.id)
+        return None if final and final.beats_baseline and final.judge_version < JUDGE_VERSION else final
+
+    async def _conclude(self, ended: Ending, measure: finals.Measure) -> Result:
+        choice = await finals.choose(self.journal, measure, self._config.judge.finalists)
+        return conclude(self.journal, choice, ended, self._config, self.ledger.elapsed, self.folder.out)
+
+    def copy_journal(self, folder: Path) -> None:
+        self._thread.call(lambda: self.journal.copy_to(folder))
+
+    def tick(self) -> Progress:
+        if self._watch.pool:
+            self._watch.pool.check()
+        progress = self._thread.call(self._watch.look)
+        if self._on_progress:
+            self._on_progress(progress)
+        return progress
+
+    def _run(self, job: Coroutine[Any, Any, T]) -> T:
+        return self._thread.run(job, self.tick)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        """Release everything and write the files, of a run that was not finished too."""
+        ended: Ending = "failed" if isinstance(error, Exception) else "interrupted"
+        with contextlib.closing(self._thread), contextlib.closing(self._watch):
+            self._resources.close()
+            if self._result:
+                self._publish(self._result)
+                return
+            with contextlib.suppress(CucoError):  # whatever stopped the run matters more, and may be a full disk
+                if not self._begun:
+                    self.journal.set_progress(self._found)
+                elif self.ledger.candidates:
+                    self._publish(self._thread.run(self._conclude(ended, self._measured_before)))
+
+    def _publish(self, result: Result) -> None:
+        self.journal.check_place()
+        self.journal.add_facts(result=result)
+        kept = self.folder.publish(outputs.render(self.journal, result))
+        progress = result.overlay(self._watch.look())
+        kept |= self.folder.publish({REPORT: files.stamped(render(self.journal).encode(errors="replace"))})
+        for name, aside in kept.items():
+            self.ledger.say(f"{name} was not as this run had written it, so it is kept as {aside}.")
+        if self._on_progress:
+            self._on_progress(progress.model_copy(update={"news": progress.news + self.ledger.progress().news}))
+
+
+def _recording(out: str) -> Recording:
+    with read(out) as run:
+        plans = (plan for plan in run.plans() if plan.needs_llm)
+        return [(plan, {made.purpose: reply_of(made) for made in run.exchanges(plan.id)}) for plan in plans]
