@@ -1,133 +1,96 @@
-"""Judges kernels on the simulator."""
+"""Carries out the check plan on the simulator: as a back end of its own, and as the race check of a GPU run."""
 
-import time
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import random
 from dataclasses import replace
 
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.sim.compiler import unsupported
-from cuco_ray.backends.sim.machine import ARCH, Machine
-from cuco_ray.backends.sim.schedule import LONG_RUN_SMS, Schedule, long_run, quick, thorough
-from cuco_ray.backends.sim.trial import MAX_BYTES_PER_RANK, Result, Trial
-from cuco_ray.errors import BaselineError, InputError
+from cuco_ray.backends.sim import age, branches, pauses
+from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
+from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
+from cuco_ray.backends.sim.machine import ARCH, GPU_SMS, Machine, simulated_ranks
+from cuco_ray.backends.sim.simulation import UNCHECKED, Cued
+from cuco_ray.errors import BaselineError, CucoError, InputError, SetupError
+from cuco_ray.judge import plan
 from cuco_ray.judge.finding import Finding
 from cuco_ray.judge.statistics import combined
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
-from cuco_ray.model.verdict import Depth, ShapeTime, Verdict
+from cuco_ray.model.verdict import Depth, ShapeTime, Stage, Verdict
 from cuco_ray.wording import count
 
-Check = tuple[str, Machine, Schedule]  # the first is a shape
+_REST_EVERY = 20  # steps of the long run; at a rest the runtime drops its history, and may stop
+_FEWEST_SIZES, _MOST_SIZES = 24, 128
+# Beside a GPU, these show a limit of the simulator at least as often as a fault of the kernel.
+_DOUBTFUL = ("crash", "contract", "compile error")
 
 
 class SimEvaluator:
     """It runs the `sim` shape, and any other that is about as small. Its times are modelled."""
 
     def __init__(self, job: Job) -> None:
-        workload = job.workload
-        self._job = job
-        self._machine = Machine.of(job, job.ranks)
+        self._job, self._machine = job, Machine.of(job)
         self._hardware = self._machine.hardware(job.sim)
-        size = workload.bytes_per_rank("sim", job.ranks) if "sim" in workload.shapes else None
-        if size is None or size > MAX_BYTES_PER_RANK:
-            raise InputError(
-                f"{workload.name}: the simulator needs a shape `sim` in workload.yaml with at most "
-                f"{MAX_BYTES_PER_RANK >> 20} MiB of tensors on a rank. Under 1 MiB is best."
-            )
-        self._small = [name for name in workload.shapes if workload.bytes_per_rank(name, job.ranks) <= 2 * size]
-        self._timed = tuple(dict.fromkeys(name if name in self._small else "sim" for name in job.shapes))
-        self._trials: dict[Check, Trial] = {}
+        if refusal := _refusal(job, self._machine):
+            raise InputError(refusal)
         self._baseline_us: dict[str, float] = {}
-        self._baseline: Build
+        self._fully_checked: dict[str, Verdict] = {}  # by source hash
+        self._setup: Setup
 
     def arch(self) -> str:
         return ARCH
 
     def start(self, baseline: Build) -> Hardware:
-        self._baseline = baseline
-        for shape in self._timed:
-            result = self._run(baseline, shape, self._machine, quick)
-            if result.finding:
-                message = _verdict(result.finding).message
-                raise BaselineError(f"The baseline of {self._job.workload.name} fails on the simulator. {message}")
-            self._baseline_us[shape] = result.microseconds
+        self._setup = Setup(self._job, self._machine, baseline)
+        try:
+            self._baseline_us = self._times(Inspection(self._setup, baseline, self._job.sim.seconds))
+        except Failed as failed:
+            message = _verdict(failed.finding, "check").message
+            if failed.finding.cause in ("machine", "setup"):
+                raise SetupError(message) from None
+            raise BaselineError(
+                f"The baseline of {self._job.workload.name} fails on the simulator. {message}"
+            ) from None
         return self._hardware
 
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
-        start = time.monotonic()
-        verdict = self._judge(build, depth)
-        if depth == "quick" and to_beat is not None and (verdict.speedup or 0) > to_beat:
-            depth, verdict = "full", self._judge(build, "full")
-        facts = {
-            "source_hash": build.source_hash,
-            "depth": depth,
-            "timing": self._hardware.timing,
-            "topology": self._hardware.topology,
-            "seconds": build.seconds | {"evaluate": time.monotonic() - start},
-        }
-        return verdict.model_copy(update=facts)
+        facts = {"timing": self._hardware.timing, "topology": self._hardware.topology}
+        return self._judge(build, depth).model_copy(update=facts)
 
     def close(self) -> None:
         """No process outlives a call."""
 
     def _judge(self, build: Build, depth: Depth) -> Verdict:
-        steps, microseconds = Counter[tuple[str, int]](), dict[str, float]()
-        forgiven = []
-        for (shape, machine, schedule), result in self._results(build, depth):
-            if result.finding and result.may_need_more_sms and schedule is quick and machine.sms < self._machine.sms:
-                forgiven.append(f"not counted: a failure with only {machine.sms} SMs ({result.finding.cause})")
-                continue
-            if result.finding:
-                return _verdict(result.finding)
-            steps[shape, machine.ranks] += result.steps
-            microseconds.setdefault(shape, result.microseconds)
+        if depth != "quick" and build.source_hash in self._fully_checked:
+            return self._fully_checked[build.source_hash]
+        setup = self._setup
+        inspection = Inspection(setup, build, self._job.sim.seconds)
+        try:
+            microseconds = self._times(inspection)
+            _carry_out(inspection, depth)
+        except Failed as failed:
+            return _verdict(failed.finding, "check")
+        if replaced := [name for name in self._job.shapes if name not in setup.small]:
+            inspection.note(f"shape sim is timed in place of {', '.join(replaced)}")
+        if unrun := [name for name in setup.listed if name not in setup.small]:
+            inspection.note(f"left out: {', '.join(unrun)}; the simulator runs shapes of up to twice the bytes of sim")
+        verdict = Verdict(
+            status="ok",
+            stage="time",
+            verified=depth != "quick",
+            checks=_checks(inspection),
+            covered=tuple(key for key in inspection.steps if key[0] in setup.small),
+            **combined([self._time(shape, own) for shape, own in microseconds.items()]),
+        )
+        if depth != "quick":
+            self._fully_checked[build.source_hash] = verdict
+        return verdict
 
-        checks = [
-            f"{n} simulated steps at shape {shape} on {count(ranks, 'rank')}" for (shape, ranks), n in steps.items()
-        ]
-        checks += forgiven
-        if replaced := [name for name in self._job.shapes if name not in self._small]:
-            checks.append(f"shape sim is timed in place of {', '.join(replaced)}")
-        if unrun := [name for name in self._job.workload.shapes if name not in self._small]:
-            checks.append(f"left out: {', '.join(unrun)}; the simulator runs shapes of up to twice the bytes of sim")
-        times = combined([self._time(shape, microseconds[shape]) for shape in self._timed])
-        return Verdict(status="ok", stage="time", checks=tuple(checks), covered=tuple(steps), **times)
-
-    def _results(self, build: Build, depth: Depth) -> Iterator[tuple[Check, Result]]:
-        """The timed checks first. The long run takes more time than the rest together, so it goes on beside them."""
-        for shape in self._timed:
-            yield (shape, self._machine, quick), self._run(build, shape, self._machine, quick)
-        if depth == "quick":
-            return
-        with ThreadPoolExecutor(1) as pool:
-            others = pool.submit(lambda: [(check, self._run(build, *check)) for check in self._other_checks()])
-            # Fewer threads make room for more steps, if the kernel works with so few.
-            shape, machine = self._timed[0], replace(self._machine, sms=min(self._machine.sms, LONG_RUN_SMS))
-            probe = self._run(build, shape, machine, quick)
-            results: list[tuple[Check, Result]] = [((shape, machine, quick), probe)] if probe.finding else []
-            if not probe.in_one_block:
-                machine = self._machine if probe.finding else machine
-                results.append(((shape, machine, long_run), self._run(build, shape, machine, long_run)))
-        yield from (*others.result(), *results)
-
-    def _other_checks(self) -> Iterator[Check]:
-        job, machine, first = self._job, self._machine, self._timed[0]
-        timed = [job.workload.shapes[name] for name in self._timed]
-        yield from ((name, machine, quick) for name in self._small if job.workload.shapes[name] not in timed)
-        for ranks in job.workload.ranks:
-            if ranks != job.ranks and not Machine.refusal(job, ranks):
-                yield first, Machine.of(job, ranks), quick
-        yield first, machine, thorough
-
-    def _run(self, build: Build, shape: str, machine: Machine, schedule: Schedule) -> Result:
-        key = (shape, machine, schedule)
-        if key not in self._trials:
-            self._trials[key] = Trial(self._job, machine, shape, schedule, self._job.sim.seconds)
-        if self._trials[key].needs_baseline:
-            self._trials[key].learn_from(self._baseline, Machine.of(self._job, machine.ranks))
-        return self._trials[key].run(build)
+    def _times(self, inspection: Inspection) -> dict[str, float]:
+        ranks, sms = self._machine.ranks, self._machine.sms
+        return {
+            shape: inspection.require(inspection.attempt(shape, ranks, plan.quick(ranks), sms)).report.microseconds
+            for shape in _timed(self._setup)
+        }
 
     def _time(self, shape: str, microseconds: float) -> ShapeTime:
         # The model has no noise, so the interval is a point. It says nothing of the model's error.
@@ -138,10 +101,135 @@ class SimEvaluator:
         )
 
 
-def _verdict(finding: Finding) -> Verdict:
+def race_check(job: Job, hardware: Hardware, source: str, depth: Depth) -> Verdict:
+    """The simulator's part of a GPU run. An error means that it could not check the kernel, and says what to do."""
+    try:
+        machine = Machine.like(job, hardware)
+        if refusal := _refusal(job, machine):
+            return Verdict.error("simulate", "setup", refusal)
+        verdict = _race_check(job, machine, source, depth)
+        shared = verdict.cause == "unsupported" and _is_the_baselines(verdict.message, job, source)
+        if shared and _race_check(job, machine, job.workload.baseline, "quick").cause == "unsupported":
+            check = "left out: the simulator, which cannot run code that the kernel shares with the baseline"
+            return Verdict(status="ok", stage="simulate", checks=(check,))
+    except CucoError as error:
+        return Verdict.error("simulate", "setup", str(error))
+    if verdict.status == "rejected" and verdict.cause in _DOUBTFUL:
+        return Verdict.error("simulate", "unchecked", f"The simulator cannot check this kernel. {verdict.message}")
+    return verdict.model_copy(update={"stage": "simulate"})
+
+
+def _race_check(job: Job, machine: Machine, source: str, depth: Depth) -> Verdict:
+    build = compile_kernel(job, source)
+    if isinstance(build, Verdict):
+        return build
+    baseline = compile_kernel(job, job.workload.baseline)
+    setup = Setup(job, machine, baseline if isinstance(baseline, Build) else None)
+    inspection = Inspection(setup, build, job.sim.screen_seconds if depth == "quick" else job.sim.seconds)
+    try:
+        _carry_out(inspection, depth)
+    except Failed as failed:
+        return _verdict(failed.finding, "simulate")
+    return Verdict(status="ok", stage="simulate", verified=depth != "quick", checks=_checks(inspection))
+
+
+def _is_the_baselines(message: str, job: Job, source: str) -> bool:
+    """Whether the first line that the message quotes stands in the workload's own files."""
+
+    def lines(*texts: str) -> set[str]:
+        return {line for text in texts for line in map(str.strip, text.splitlines()) if len(line) > 8}
+
+    theirs = lines(job.workload.baseline, *job.workload.headers.values())
+    quoted = [line for line in theirs | lines(source) if line[:100] in message]
+    return bool(quoted) and min(quoted, key=lambda line: (message.index(line[:100]), -len(line))) in theirs
+
+
+def _carry_out(inspection: Inspection, depth: Depth) -> None:
+    setup, job = inspection.setup, inspection.job
+    ranks, timed = setup.home.ranks, _timed(setup)
+    if depth == "quick" and not setup.beside_gpu:
+        return  # the timed runs were the quick check
+    first = inspection.require(inspection.run(timed[0], ranks, plan.quick(ranks)))
+    affordable = int(job.sim.probe_seconds * 1e9 * first.steps / max(first.report.work, 1))
+    shapes = setup.listed
+    others = {repr(shapes[name]): name for name in setup.small if all(shapes[name] != shapes[t] for t in timed)}
+    other_ranks = _other_ranks(setup)
+    reach = plan.Reach(
+        ranks,
+        timed,
+        tuple(others.values()),
+        small="sim",
+        other_ranks=dict.fromkeys(other_ranks, "sim"),
+        sweep=dict.fromkeys(setup.small, min(max(affordable, _FEWEST_SIZES), _MOST_SIZES)),
+    )
+    checks = list(plan.checks(job, inspection.build.source, reach, random.Random(job.sim.seed)))
+    for check in checks:
+        if not check.long and (check.depth == "quick" or depth != "quick"):
+            inspection.require(inspection.run(check.shape, check.ranks, check.steps))
+    if depth == "quick":
+        return
+
+    real_sms = setup.home.sms if setup.beside_gpu or job.sms else GPU_SMS
+    _with_real_sms(inspection, min([ranks, *(count for count in other_ranks if count > 1)]), real_sms)
+    branches.check(inspection, [ranks, *other_ranks], real_sms)
+    pauses.check(inspection)
+    age.check(inspection)
+    for check in (check for check in checks if check.long):
+        steps = [
+            Cued(**vars(step), optional=number >= 2, aligned=number % _REST_EVERY == 2)
+            for number, step in enumerate(check.steps)
+        ]
+        how = inspection.mode(job.sim.long_run_seconds)
+        inspection.require(inspection.run(check.shape, ranks, steps, how, inspection.fewest_sms(ranks)))
+
+
+def _with_real_sms(inspection: Inspection, ranks: int, sms: int) -> None:
+    """If the GPU's threads are too many for the simulator, half of them still show much."""
+    for some in (sms, sms // 2, sms // 4):
+        if some <= inspection.usual_sms(ranks):
+            return
+        result = inspection.attempt("sim", ranks, plan.opening()[:1], some)
+        if not result.finding or result.finding.cause != "budget":
+            inspection.require(result, f"It passes with {inspection.usual_sms(ranks)} SMs. Size everything by ctx.sms.")
+            return inspection.note(f"a step with {some} SMs a rank")
+        inspection.note(f"not run with {some} SMs, whose threads are too many for the simulator")
+
+
+def _timed(setup: Setup) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name if name in setup.small else "sim" for name in setup.job.shapes))
+
+
+def _other_ranks(setup: Setup) -> list[int]:
+    """Those that the nodes divide."""
+    home, workload = setup.home, setup.job.workload
+    counts = dict.fromkeys(simulated_ranks(workload, ranks) for ranks in workload.ranks)
+    return [ranks for ranks in counts if ranks != home.ranks and ranks % (home.ranks // home.team_size) == 0]
+
+
+def _checks(inspection: Inspection) -> tuple[str, ...]:
+    setup = inspection.setup
+    listed = [(*key, steps) for key, steps in inspection.steps.items() if key[0] in setup.listed]
+    checks = [f"{n} simulated steps at shape {shape} on {count(ranks, 'rank')}" for shape, ranks, n in listed]
+    if setup.job.ranks != setup.home.ranks:
+        checks.append(f"{setup.home.ranks} simulated ranks stand in for {setup.job.ranks}")
+    return (*checks, *inspection.notes)
+
+
+def _refusal(job: Job, machine: Machine) -> str | None:
+    workload = job.workload
+    if "sim" in workload.shapes and workload.bytes_per_rank("sim", machine.ranks) <= MAX_BYTES_PER_RANK:
+        return None
+    return (
+        f"{workload.name}: the simulator needs a shape `sim` in workload.yaml with at most "
+        f"{MAX_BYTES_PER_RANK >> 20} MiB of tensors on a rank. Under 1 MiB is best."
+    )
+
+
+def _verdict(finding: Finding, stage: Stage) -> Verdict:
     if finding.cause == "unsupported":
-        return Verdict.error("check", "unsupported", unsupported(finding.message))
-    if finding.cause in ("budget", "machine"):
-        message = f"The simulator gave up: {finding.message}\nMake the `sim` shape smaller, or raise sim.seconds."
-        return Verdict.error("check", finding.cause, message, retry=finding.cause == "machine")
-    return finding.verdict("check")
+        finding = replace(finding, message=unsupported(finding.message))
+    elif finding.cause in UNCHECKED:
+        finding = replace(finding, message=f"The simulator gave up: {finding.message}")
+    elif finding.cause != "unchecked":
+        return finding.verdict(stage)
+    return Verdict.error(stage, finding.cause, finding.message, retry=finding.cause == "machine")

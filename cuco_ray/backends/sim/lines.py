@@ -2,10 +2,14 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from cuco_ray.backends import process
+from cuco_ray.backends.interface import Build
+from cuco_ray.backends.sandbox import Sandbox
+from cuco_ray.model.job import Job
 
 MAX_QUOTE = 160
 
@@ -16,10 +20,11 @@ _JUDGE = {0: "", 1: " to set the step's inputs", 2: " to poison it before the st
 Line = tuple[str, int]  # a file's name and a line's number
 
 
-def name_lines(message: str, library: Path, files: Mapping[str, str]) -> str:
-    """Replace each @address@, and quote the lines of `files` that come up."""
+def name_lines(job: Job, build: Build, message: str) -> str:
+    """Replace each @address@, and quote the lines of the kernel and of the workload's headers that come up."""
+    files = files_of(job, build)
     addresses = sorted({int(match[2], 16) for match in _SITE.finditer(message)} - set(_JUDGE))
-    chains = _inlined_at(library, addresses)
+    chains = _inlined_at(job, build, addresses)
     quotes: dict[Line, str] = {}
 
     def name(match: re.Match[str]) -> str:
@@ -38,6 +43,16 @@ def name_lines(message: str, library: Path, files: Mapping[str, str]) -> str:
     return "\n".join([named, *(f"  {_label(line)}: {text}" for line, text in quotes.items())])
 
 
+def own_sites(job: Job, build: Build, sites: Collection[int]) -> set[int]:
+    """Those that lie in the kernel or the workload's headers, and not in a header part."""
+    files = files_of(job, build)
+    return {site for site, chain in _inlined_at(job, build, sorted(sites)).items() if chain and chain[0][0] in files}
+
+
+def files_of(job: Job, build: Build) -> dict[str, str]:
+    return {**job.workload.headers, "kernel.cu": build.source}
+
+
 def _text(files: Mapping[str, str], line: Line) -> str:
     file, number = line
     return "".join(files.get(file, "").split("\n")[number - 1 : number]).strip()
@@ -48,13 +63,17 @@ def _label(line: Line) -> str:
     return f"line {number}" if file == "kernel.cu" else f"{file}:{number}"
 
 
-def _inlined_at(library: Path, addresses: list[int]) -> dict[int, list[Line]]:
+def _inlined_at(job: Job, build: Build, addresses: list[int]) -> dict[int, list[Line]]:
     """For each address, its line and those of the calls inlined there, less the simulator's and the system's."""
     chains: dict[int, list[Line]] = {}
     if not addresses or not shutil.which("addr2line"):
         return chains
     chain: list[Line] = []
-    for text in process.run(["addr2line", "-aie", library, *map(hex, addresses)], seconds=60).output.splitlines():
+    with tempfile.TemporaryDirectory(prefix="cuco-sim-") as folder:
+        Path(folder, "kernel.so").write_bytes(build.binary)
+        command = ["addr2line", "-aie", "kernel.so", *map(hex, addresses)]
+        done = process.run(command, seconds=60, cwd=Path(folder), box=Sandbox(job.sandbox))
+    for text in done.output.splitlines():
         if re.fullmatch(r"0x[0-9a-f]+", text):
             chain = chains.setdefault(int(text, 16), [])
         elif (match := re.match(r"(.*):([1-9]\d*)", text)) and not re.search(r"/cuco_sim/|/include/c\+\+/", text):

@@ -1,28 +1,43 @@
 """The machine that is simulated: a few SMs of an H100 for each rank, with their share of its links."""
 
+import contextlib
 from dataclasses import dataclass
 
 from cuco_ray.errors import InputError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.settings.sim import SimSettings
+from cuco_ray.model.workload import Workload
 from cuco_ray.wording import count
 
 MAX_RANKS = 8
 ARCH = "sm_90a"
 
 # docs/simulator.md says which of these have a source and which are guesses. Rates are per microsecond.
-_GPU_SMS = 132
+GPU_SMS = 132
 _CLOCK = 1830
 _ONE_SM = {
     "clock": _CLOCK,
     "lanes": 128,
-    "tensor_flops": 989.4e6 / _GPU_SMS,
-    "memory_bandwidth": 3.35e6 / _GPU_SMS,
+    "tensor_flops": 989.4e6 / GPU_SMS,
+    "memory_bandwidth": 3.35e6 / GPU_SMS,
     "cache_bandwidth": 64 * _CLOCK,
     "memory_latency": 0.3,
 }
 _OVERHEADS = {"host_launch": 3.0, "host_call": 0.5, "launch_gap": 1.5, "collective_latency": 6.6}
+
+
+def simulated_ranks(workload: Workload, ranks: int) -> int:
+    """More than the simulator has are checked at the most that the `sim` shape allows."""
+    if ranks <= MAX_RANKS or "sim" not in workload.shapes:
+        return ranks
+    for fewer in range(MAX_RANKS, 1, -1):
+        with contextlib.suppress(ValueError):
+            workload.bytes_per_rank("sim", fewer)
+            return fewer
+    raise InputError(
+        f"The simulator runs at most {MAX_RANKS} ranks, and the shape `sim` of {workload.name} needs more."
+    )
 
 
 @dataclass(frozen=True)
@@ -32,25 +47,30 @@ class Machine:
     sms: int
     gin: bool = True
     multimem: bool = True
-
-    @staticmethod
-    def refusal(job: Job, ranks: int) -> str | None:
-        if ranks > MAX_RANKS:
-            return f"The simulator runs at most {MAX_RANKS} ranks, not {ranks}. Choose fewer with --ranks."
-        for field, value in {"sim.nodes": job.sim.nodes, "judge.lsa_team_size": job.judge.lsa_team_size}.items():
-            if value and ranks % value:
-                return f"{field} is {value}, but must divide the number of ranks, which is {ranks}."
-        return None
+    peer_atomics: bool = True
 
     @classmethod
-    def of(cls, job: Job, ranks: int) -> "Machine":
-        if refusal := cls.refusal(job, ranks):
-            raise InputError(refusal)
+    def of(cls, job: Job) -> "Machine":
+        """For a run on the simulator alone."""
+        ranks = simulated_ranks(job.workload, job.ranks)
+        for field, value in {"sim.nodes": job.sim.nodes, "judge.lsa_team_size": job.judge.lsa_team_size}.items():
+            if value and ranks % value:
+                raise InputError(
+                    f"{field} is {value}, but must divide the number of simulated ranks, which is {ranks}."
+                )
         return cls(ranks, min(job.judge.lsa_team_size or ranks, ranks // job.sim.nodes), job.sms or job.sim.sms)
+
+    @classmethod
+    def like(cls, job: Job, hardware: Hardware) -> "Machine":
+        """With fewer ranks than the GPUs have, there are still several LSA teams if they have several."""
+        ranks, team = simulated_ranks(job.workload, hardware.ranks), hardware.lsa_team_size or 1
+        most = min(team, ranks if team >= hardware.ranks else max(ranks // 2, 1))
+        team = next(size for size in range(most, 0, -1) if ranks % size == 0)
+        return cls(ranks, team, hardware.sms, gin=hardware.gin != "none", multimem=hardware.multimem)
 
     def rates(self, settings: SimSettings) -> dict[str, float]:
         # Links shrink with the SMs, so that computing and sending keep the proportion of a whole GPU.
-        share = 1000 * max(self.sms, settings.sms) / _GPU_SMS
+        share = 1000 * max(self.sms, settings.sms) / GPU_SMS
         links = {
             "lsa_latency": settings.lsa_latency_us,
             "lsa_bandwidth": settings.lsa_gb_per_s * share,

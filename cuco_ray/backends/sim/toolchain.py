@@ -10,6 +10,7 @@ from functools import cache as memoised
 from pathlib import Path
 
 from cuco_ray.backends import cache, process
+from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.rewrite import to_cpp
 from cuco_ray.errors import SetupError
 
@@ -66,7 +67,7 @@ def _prepare(_cache_root: Path, search_path: str | None) -> Toolchain:
         raise SetupError("The simulator needs Linux and g++ 11 or later. Install it, as with `apt install g++`.")
     real = Path(compiler).resolve()
     version = f"{real} {real.stat().st_mtime_ns}"
-    identity = [version, cache.folder_digest(HERE / "include")]
+    identity, records = [version, cache.folder_digest(HERE / "include")], wire.header()
 
     def build(folder: Path, *arguments: str | Path) -> None:
         done = process.run([compiler, f"-I{HERE / 'include'}", *arguments], seconds=900, cwd=folder)
@@ -87,12 +88,14 @@ def _prepare(_cache_root: Path, search_path: str | None) -> Toolchain:
         def unit(sources: list[Path]) -> Path:
             def fill(into: Path) -> None:
                 _write_empty_headers(into)
+                (into / "records.h").write_text(records)
                 names = ["cuco_sim/calls.h", *(path.name for path in sources)]
                 (into / "unit.cpp").write_text("".join(f"#include <{name}>\n" for name in names))
                 includes = ["-I.", f"-I{HERE / 'runtime'}", f"-I{cache.INCLUDE}", "-include", standard / "standard.h"]
                 build(into, *_RUNTIME_FLAGS, *includes, "-c", "unit.cpp")
 
-            return cache.entry("sim-unit", cache.digest([standard.name, *_with_includes(sources)]), fill) / "unit.o"
+            key = cache.digest([standard.name, records, *_with_includes(sources)])
+            return cache.entry("sim-unit", key, fill) / "unit.o"
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             build(folder, *pool.map(unit, _units()), "-rdynamic", "-ldl", "-o", "simulator")
@@ -108,7 +111,7 @@ def _prepare(_cache_root: Path, search_path: str | None) -> Toolchain:
             (folder / "cuco_ray" / path.name).write_text(to_cpp(path.read_text()))
 
     context = (cache.INCLUDE / "cuco_ray/context.cuh").read_text()
-    runtime_key = cache.digest([*identity, cache.folder_digest(HERE / "runtime"), context])
+    runtime_key = cache.digest([*identity, cache.folder_digest(HERE / "runtime"), context, records])
     parts_key = cache.digest([cache.folder_digest(cache.INCLUDE), (HERE / "rewrite.py").read_text()])
     try:
         with ThreadPoolExecutor() as pool:

@@ -30,7 +30,8 @@ void coarsen(std::vector<Known>& entries, Key level, size_t limit) {
     return;
   size_t kept = 0;
   for (Known entry : entries) {
-    entry.key &= level;
+    // The warps of the running block may have roles that race with each other.
+    if (level != kBlock || !same(kBlock, entry.key, self->key)) entry.key &= level;
     if (kept && entries[kept - 1].key == entry.key)
       entries[kept - 1].raise(entry);
     else

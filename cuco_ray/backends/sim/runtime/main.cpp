@@ -1,27 +1,29 @@
 // The judge's side of the contract: each rank's host builds the kernel, then feeds it the plan's steps.
-// It runs in a folder with plan.txt, inputs.bin and a rankN.so for each rank, and writes report.txt and outputs.bin.
+// It runs in a folder with plan.txt, inputs.bin and a rankN.so for each rank, and writes report.json and outputs.bin.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <fstream>
 #include <sys/mman.h>
 #include <sysexits.h>
 #include <unistd.h>
 
 #include <cuco_ray/context.cuh>
 
+#include "wire.h"
 #include "world.h"
 
 namespace sim {
 namespace {
 
 const char* inputs;
-FILE* outputs;
 double step_starts;
-bool tired;
+bool tired;         // the optional steps are over
+int64_t steps_run;  // by rank 0
 
 // Once everything has stopped, all that went before is in order, and its history can go.
-void come_to_rest() {
+void come_to_rest(bool ageing = false) {
   self->site = 0;
-  meet_hosts("the judge's barrier between steps", [] {
+  meet_hosts("the judge's barrier between steps", [&] {
     wait_until("all streams", [] {
       for (const Rank& rank : ranks)
         for (const Stream* stream : rank.streams)
@@ -38,14 +40,16 @@ void come_to_rest() {
         stream->history.clear();
       }
     }
-    step_starts = self->time, tired = work > machine.long_run_work;
+    step_starts = self->time, tired |= work > mode.optional_work;
+    if (ageing) tired |= !grow_older(steps_run);
+    watching = false;
   });
 }
 
 // Equal outputs are written once, so a long run over a few inputs stays small.
-void save_output(const Step& step, size_t tensor, std::string_view data) {
-  static std::map<std::tuple<int, int, size_t>, std::pair<std::string, long>> saved;
-  auto [entry, fresh] = saved.try_emplace({step.which_case, self->rank->index, tensor});
+void save_output(const Cue& step, size_t tensor, std::string_view data) {
+  static std::map<std::tuple<int64_t, int, size_t>, std::pair<std::string, long>> saved;
+  auto [entry, fresh] = saved.try_emplace({step.feed, self->rank->index, tensor});
   auto& [last, offset] = entry->second;
   if (fresh || last != data) {
     last = data;
@@ -53,7 +57,7 @@ void save_output(const Step& step, size_t tensor, std::string_view data) {
     fwrite(data.data(), 1, data.size(), outputs);
     work += 20 * data.size();
   }
-  fprintf(report, "output %d %d %zu %ld\n", step.number, self->rank->index, tensor, offset);
+  report.outputs.push_back({step.number, self->rank->index, int64_t(tensor), offset});
 }
 
 struct Place {
@@ -66,8 +70,8 @@ struct Harness;
 struct Instance final : cuco_ray::Context {
   Harness& harness;
   void* kernel = nullptr;
-  std::map<std::pair<std::map<std::string, int64_t>, int>, std::vector<std::function<void()>>>
-      graphs;  // by dims and place
+  // By dims and the tensors' addresses
+  std::map<std::pair<decltype(Feed::dims), std::vector<const char*>>, std::vector<std::function<void()>>> graphs;
 
   explicit Instance(Harness& harness);
   cuco_ray::Tensor tensor(const char* name) override;
@@ -85,8 +89,11 @@ struct Harness {
   void* library = load_library(rank);
   std::vector<Place> places;
   std::deque<Instance> instances;
-  const Case* current = nullptr;  // none in the constructor
-  int side = 0;
+  const Feed* current = nullptr;  // none in the constructor
+  using Sides = std::array<bool, 2>;  // where the ordinary tensors are: those of a step, and the constant ones
+  Sides sides{};
+
+  Allocation& memory_of(size_t tensor, Sides at) { return *places[tensor].memory[at[plan.tensors[tensor].constant]]; }
 
   template <class Result, class... Args> Result call(const char* name, Args... args) {
     const auto function = reinterpret_cast<Result (*)(Args...)>(dlsym(library, name));
@@ -99,14 +106,13 @@ struct Harness {
   }
 
   void make_tensors() {
-    for (const TensorSpec& spec : plan.tensors) {
+    for (const TensorLayout& spec : plan.tensors) {
       Place& place = places.emplace_back();
       for (int i = 0; i < 2; ++i) {
-        place.memory[i] =
-            i && (!spec.ordinary || spec.constant)
-                ? place.memory[0]
-                : allocate(rank, spec.ordinary ? Space::device : Space::symmetric, spec.capacity, spec.name);
-        memset(place.memory[i]->data, 0xFF, spec.capacity);
+        const Space space = spec.ordinary ? Space::device : Space::symmetric;
+        place.memory[i] = i && !spec.ordinary ? place.memory[0] : allocate(rank, space, spec.capacity, spec.name);
+        place.memory[i]->tensor = true;
+        if (!mode.scouting) memset(place.memory[i]->data, 0xFF, spec.capacity);
       }
       const bool has_window = !spec.ordinary && (machine.gin || machine.team_size == machine.ranks);
       place.window = has_window ? window_of(place.memory[0]->data, spec.capacity) : nullptr;
@@ -117,7 +123,7 @@ struct Harness {
     if (index < instances.size()) return instances[index];
     come_to_rest();
     rank.phase = Phase::constructor, rank.side_streams = 0, current = nullptr, self->step = nullptr;
-    for (Place& place : places) place.memory[side]->input = false;  // a constructor may write anywhere
+    for (size_t i = 0; i < places.size(); ++i) memory_of(i, sides).input = false;  // a constructor may write anywhere
     Instance& made = instances.emplace_back(*this);
     made.kernel = call<void*, cuco_ray::Context&>("cuco_create", made);
     cudaDeviceSynchronize();
@@ -130,17 +136,17 @@ struct Harness {
     push(*rank.main, {"the judge", std::move(run)});
   }
 
-  void set_tensors(const Step& step, bool constants) {
-    const Case& data = *current;
-    judge(kFillsInput, [this, &step, &data, constants, side = side] {
+  void set_tensors(const Cue& step, bool constants) {
+    const Feed& data = *current;
+    judge(kFillsInput, [this, &step, &data, constants, sides = sides] {
       rank.main->ran_kernel = true;  // in a user's program, one makes the inputs
       for (size_t i = 0; i < places.size(); ++i) {
-        const TensorSpec& spec = plan.tensors[i];
+        const TensorLayout& spec = plan.tensors[i];
         const bool input = spec.input_on >> rank.index & 1, output = spec.output_on >> rank.index & 1;
         if (spec.constant != constants) continue;
-        Allocation& memory = *places[i].memory[side];
-        places[i].memory[!side]->moved = true, memory.moved = false;
-        if (!input && (!output || step.keep_outputs)) continue;
+        Allocation& memory = memory_of(i, sides);
+        places[i].memory[!sides[constants]]->moved = true, memory.moved = false;
+        if (mode.scouting || (!input && (!output || step.keep_outputs))) continue;
         self->site = input ? kFillsInput : kPoisonsOutput, memory.input = input && !output;
         access(memory.data, spec.capacity, kWrite);
         memset(memory.data, data.poison, spec.capacity);
@@ -149,17 +155,17 @@ struct Harness {
     });
   }
 
-  void take_outputs(const Step& step) {
-    const Case& data = *current;
-    judge(kTakesOutput, [this, &step, &data, side = side] {
+  void take_outputs(const Cue& step) {
+    const Feed& data = *current;
+    judge(kTakesOutput, [this, &step, &data, sides = sides] {
       if (step.timed) {
-        fprintf(report, "time %d %.6f\n", step.number, self->time - step_starts);
+        report.microseconds = std::max(report.microseconds, self->time - step_starts);
         delay = std::max(delay, 3 * (self->time - step_starts));
       }
       if (step.lagging == rank.index) pause(delay);
       for (size_t i = 0; i < places.size(); ++i) {
-        if (!(plan.tensors[i].output_on >> rank.index & 1)) continue;
-        const std::string_view all(places[i].memory[side]->data, plan.tensors[i].capacity);
+        if (mode.scouting || !(plan.tensors[i].output_on >> rank.index & 1)) continue;
+        const std::string_view all(memory_of(i, sides).data, plan.tensors[i].capacity);
         access(all.data(), all.size(), kRead);
         if (const size_t beyond = all.find_first_not_of(char(data.poison), data.bytes[i]); beyond != all.npos)
           finish("out of bounds",
@@ -177,11 +183,12 @@ struct Harness {
     check_joined();
   }
 
-  void run_step(const Step& step) {
+  void run_step(const Cue& step) {
     Instance& ctx = instance(step.instance);
     const auto enter = [&](const char* name) { call<void, void*, cuco_ray::Context&>(name, ctx.kernel, ctx); };
-    self->step = &step, current = &plan.cases[step.which_case];
-    if (!step.keep_outputs) side = !side;
+    self->step = &step, current = &plan.feeds[step.feed];
+    steps_run += !rank.index, watching = step.ageing;
+    sides[0] ^= !step.keep_outputs, sides[1] ^= step.new_weights;
     if (step.late == rank.index) judge(0, [] { pause(delay); });
     set_tensors(step, false);
     if (step.prepare) {
@@ -191,9 +198,9 @@ struct Harness {
     if (step.timed) come_to_rest();
     within_contract([&] {
       if (!machine.graph) return enter("cuco_step");
-      const bool moves = std::any_of(places.begin(), places.end(),
-                                     [](const Place& place) { return place.memory[0] != place.memory[1]; });
-      auto [graph, fresh] = ctx.graphs.try_emplace({current->dims, moves && side});
+      std::vector<const char*> addresses;
+      for (size_t i = 0; i < places.size(); ++i) addresses.push_back(memory_of(i, sides).data);
+      auto [graph, fresh] = ctx.graphs.try_emplace({current->dims, addresses});
       if (fresh) {
         rank.capture = &graph->second;
         enter("cuco_step");
@@ -203,13 +210,20 @@ struct Harness {
       for (const auto& enqueue : graph->second) enqueue();
     });
     take_outputs(step);
+    if (step.ageing) set_tensors(step, false);  // as the next step would at once, were it not for the rest
   }
 
   void run() {
     make_tensors();
-    for (const Step& step : plan.steps) {
-      if (step.aligned) come_to_rest();
-      if (!step.optional || !tired) run_step(step);
+    for (const Cue& step : plan.steps) {
+      if (step.aligned && !(step.optional && tired)) come_to_rest();
+      if (step.optional && tired) {
+        if (step.ageing && !rank.index)
+          report.jumps.push_back({step.number + 1, (report.jumps.empty() ? 0 : report.jumps.back().skipped) - 1});
+        continue;
+      }
+      run_step(step);
+      if (step.ageing) come_to_rest(true);
     }
     come_to_rest();
     rank.phase = Phase::destructor, self->step = nullptr;
@@ -242,9 +256,8 @@ cuco_ray::Tensor Instance::tensor(const char* name) {
   static std::map<std::string, int64_t> indices;
   for (size_t i = indices.size(); i < plan.tensors.size(); ++i) indices[plan.tensors[i].name] = i;
   const size_t index = look_up_name(indices, "tensor", name);
-  const Place& place = harness.places[index];
-  return {place.memory[harness.side]->data,
-          harness.current ? harness.current->bytes[index] : plan.tensors[index].capacity, place.window};
+  const size_t bytes = harness.current ? harness.current->bytes[index] : plan.tensors[index].capacity;
+  return {harness.memory_of(index, harness.sides).data, bytes, harness.places[index].window};
 }
 
 int64_t Instance::dim(const char* name) {
@@ -271,14 +284,13 @@ void run_host() {
 }  // namespace sim
 
 int main() {
-  if (!freopen("/dev/null", "w", stdout)) return EX_IOERR;  // what a kernel prints decides nothing
-  report = fopen("report.txt", "w");
+  std::ifstream plan_file("plan.txt");
+  read(plan_file, plan);
   outputs = fopen("outputs.bin", "wb");
-  if (!report || !outputs) {
+  if (!plan_file || !outputs) {
     perror("simulator");
     return EX_IOERR;
   }
-  plan = read_plan("plan.txt");
   const int file = open("inputs.bin", O_RDONLY);
   inputs = static_cast<const char*>(mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ, MAP_PRIVATE, file, 0));
   reserve_memory();
@@ -293,6 +305,5 @@ int main() {
     wake(rank.host, 0);
   }
   run_actors();
-  fprintf(report, "done %lu\n", work);
-  _exit(fflush(nullptr) || ferror(outputs) || ferror(report) ? EX_IOERR : 0);
+  finish();
 }

@@ -13,7 +13,8 @@ Allocation** pages;
 
 void* reserve(size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED) fail("budget", "%zu MiB of address space are not to be had; raise ulimit -v", bytes >> 20);
+  if (memory == MAP_FAILED)
+    fail("setup", "it needs %zu GiB of address space, little of which it fills. Raise ulimit -v", bytes >> 30);
   madvise(memory, bytes, MADV_NOHUGEPAGE);
   return memory;
 }
@@ -70,8 +71,11 @@ void count_traffic(const Allocation& memory, size_t bytes, int how, bool cached)
 void track(Allocation& memory, size_t offset, const char* address, size_t bytes, int how) {
   ++spent.accesses;
   self->trail += size_t(address);
+  if (how & kStrong || memory.rank != self->rank->index) cover(self->site, kSharedSiteRan);
+  if (mode.scouting) return;
   const bool cached = check_races(memory, offset, bytes, how, address);
   if (memory.space == Space::shared) return;
+  if (watching && !memory.tensor) watch_access(address, bytes, how);
   if (how & kWrite) self->last_write = now;
   if (how == kWrite) {
     self->last_plain_write = now;
@@ -81,7 +85,7 @@ void track(Allocation& memory, size_t offset, const char* address, size_t bytes,
 }
 
 void access_outside(const char* address, size_t bytes, int how) {
-  if (self->on_host) return;
+  if (self->on_host) return watching ? watch_access(address, bytes, how) : void();
   const size_t offset = address - self->rank->library;
   if (offset < library_bytes) {
     if (offset >= writable_begin) track(*self->rank->globals, offset - writable_begin, address, bytes, how);
@@ -142,6 +146,7 @@ bool is_device_memory(const void* address) {
 void access(const void* pointer, size_t bytes, int how) {
   const char* address = static_cast<const char*>(pointer);
   if (!bytes || is_private(address)) return;
+  end_stale_load();
   if (size_t(address - arena) >= kArenaBytes) return access_outside(address, bytes, how);
   Allocation* memory = pages[size_t(address - arena) / kPage];
   if (!memory || bytes > memory->bytes || size_t(address - memory->data) > memory->bytes - bytes)

@@ -11,6 +11,11 @@ struct Flag {
   Clock clock;
   Key writer = 0;
   double arrival = 0;
+  struct {
+    Tick tick = 0;
+    int bytes;
+    char before[16];
+  } store;  // the latest, by a thread
   std::vector<std::pair<Actor*, uint64_t>> watchers;  // with the ticket of their time-out
   std::vector<std::pair<uint64_t, Clock>> history;    // of a GIN signal: its latest values, with what each one tells
 };
@@ -61,6 +66,7 @@ Flag& publish(const void* at, const Clock& clock, bool update, bool changes) {
 void before_poll(const void* at, int bytes) {
   std::vector<Poll>& polls = self->polls;
   work += 200;
+  end_stale_load();
   const auto has_changed = [](const Poll& poll) { return bits_at(poll.at, poll.bytes) != poll.value; };
   const auto poll = std::find_if(polls.begin(), polls.end(), [&](const Poll& other) { return other.at == at; });
   if (poll == polls.end()) {
@@ -93,16 +99,45 @@ bool is_shared_state(const volatile void* at) {
 
 int strong(cuda::thread_scope scope) { return scope >= cuda::thread_scope_block ? kStrong | kBlockScope : kStrong; }
 
-void strong_read(const void* at, int bytes, cuda::thread_scope scope = cuda::thread_scope_system) {
+void may_pause(const void* at) {
+  const Allocation* memory = allocation_at(at);
+  if (!memory || memory->space != Space::shared) pause_point(at);
+}
+
+// A flag has told this thread of a store that no fence released. On a GPU, the store may still be on its way.
+const Flag* overtaken_store(const void* at, int bytes) {
+  if (!self->block || !self->step || self->step->paused < 0) return nullptr;
+  const auto found = flags.find(at);
+  if (found == flags.end()) return nullptr;
+  const Flag& flag = found->second;
+  const Tick stored = flag.store.tick;
+  if (!stored || flag.store.bytes != bytes || same(kBlock, flag.writer, self->key)) return nullptr;
+  const Known known = look_up(self->clock, flag.writer);
+  const bool overtaken = known.ran > stored && known.released_to(self->rank->index) <= stored;
+  return overtaken && unread_write(at, bytes) == stored ? &flag : nullptr;
+}
+
+void strong_read(const void* at, int bytes, cuda::thread_scope scope = cuda::thread_scope_system, bool alone = true) {
+  may_pause(at);
   before_poll(at, bytes);
-  observe(at);
+  const Flag* stale = alone ? overtaken_store(at, bytes) : nullptr;
+  if (!stale) observe(at);
   access_aligned(at, bytes, strong(scope));
+  if (!stale) return;
+  hidden_write.at = const_cast<void*>(at), hidden_write.bytes = bytes;
+  memcpy(hidden_write.value, at, bytes);
+  memcpy(hidden_write.at, stale->store.before, bytes);
 }
 
 void strong_write(const void* at, int bytes, cuda::thread_scope scope = cuda::thread_scope_system) {
+  may_pause(at);
   yield();
   access_aligned(at, bytes, strong(scope) | kWrite);
-  publish(at, knowledge(), false, true);
+  const Tick stored = now;
+  auto& store = publish(at, knowledge(), false, true).store;
+  if (!self->block || !allocation_at(at)) return;
+  store.tick = stored, store.bytes = bytes;
+  memcpy(store.before, at, bytes);
 }
 
 // `result` gives the new value, or nothing to leave the location alone.
@@ -110,9 +145,12 @@ template <class Result> uint64_t read_and_write(volatile void* place, int bytes,
                                                 cuda::thread_scope scope, Result result) {
   void* at = const_cast<void*>(place);
   const bool shared = is_shared_state(at);
+  if (!shared) access(at, bytes, kStrong | kWrite);  // for ageing
+  if (const Allocation* memory = allocation_at(at); !machine.peer_atomics && memory && memory->rank != self->rank->index)
+    fail("contract", "this hardware has no atomics on a peer's memory. Store a flag or a value instead");
   if (shared) release(order, scope);
   // Nobody synchronises through sums of floats, and there may be very many of them.
-  if (shared && integer) strong_read(at, bytes, scope);
+  if (shared && integer) strong_read(at, bytes, scope, false);
   if (shared && !integer) {
     yield();
     access_aligned(at, bytes, strong(scope) | kWrite);
@@ -201,6 +239,8 @@ void forget_flags() { flags.clear(); }
 }  // namespace sim
 
 void cuco_sim::fence(cuda::memory_order order, cuda::thread_scope scope) {
+  ENTER();
+  cover(self->site, kSharedSiteRan);
   acquire(order, scope);
   release(order, scope);
 }
@@ -256,6 +296,7 @@ void cuco_sim::wait_at_least(const uint64_t* at, uint64_t least, int bits, cuda:
   ENTER();
   const uint64_t mask = ~uint64_t{0} >> (64 - bits);
   const auto reached = [&](uint64_t value) { return ((value - least) & mask) <= mask >> 1; };
+  pause_point(at);
   do {
     before_poll(at, 8);
     access(at, 8, kStrong);

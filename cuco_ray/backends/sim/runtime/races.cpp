@@ -42,6 +42,8 @@ const char* advice(Key other, Stamp stamp, bool other_wrote, int how) {
     return "One is an atomic of block scope, which does not reach another rank: use cuda::thread_scope_system, or "
            "atomicAdd_system and its kin.";
   const Known known = look_up(self->clock, other);
+  if (is_async(other) && !self->cure && same(kBlock, other, self->key))
+    return "An asynchronous copy is done only for a thread that has waited on the mbarrier that it completes on.";
   const bool same_rank = rank_of(other) == self->rank->index;
   if (other_wrote && known.released_to(self->rank->index) > stamp.tick)
     return "The writer released its data, but the reader has no acquire after seeing the flag: load the flag with "
@@ -58,6 +60,7 @@ const char* advice(Key other, Stamp stamp, bool other_wrote, int how) {
   if (polled)
     return "__ldcv and __ldcg bypass a cache, but are not atomic. Poll a flag with cuda::atomic_ref's "
            "load(memory_order_acquire), or through a volatile pointer; read data only after the wait for it.";
+  if (self->cure) return self->cure;
   if (same(kBlock, other, self->key))
     return "Both are in one block: a __syncthreads() or __syncwarp() is missing between them.";
   if (self->block && self->block->grid->how.early && same(kStream, other, self->key) &&
@@ -73,7 +76,7 @@ const char* advice(Key other, Stamp stamp, bool other_wrote, int how) {
   if (!judge)
     return same_rank && !network ? "No event, flush or signal orders the two."
                                  : "No barrier, or signal with its wait, orders the two.";
-  const Step *judged = step_of(judge_key), *running = step_of(kernel_key);
+  const Cue *judged = step_of(judge_key), *running = step_of(kernel_key);
   if (judged && running &&
       (action == kTakesOutput ? running->number > judged->number : running->number >= judged->number))
     return "The access can come before the memory's owner has begun the step. Ranks are not aligned: first wait for "
@@ -86,7 +89,7 @@ const char* advice(Key other, Stamp stamp, bool other_wrote, int how) {
 
 [[noreturn]] void report_race(const char* data, int how, Stamp other, bool other_wrote) {
   const Key agent = owner(other);
-  if (self->block && same(kBlock, agent, self->key)) fputs("in-one-block\n", report);
+  report.in_one_block = (self->block || self->engine) && same(kBlock, agent, self->key);
   finish("race", format("two accesses to %s are not ordered.\n  %s, %s it at @%x@\n  %s, %s it at @%x@\n%s",
                         describe(data).c_str(), describe(agent).c_str(), other_wrote ? "writes" : "reads", other.site,
                         describe(self->key).c_str(), how & kWrite ? "writes" : "reads", self->site,
@@ -199,6 +202,33 @@ bool check_races(Allocation& memory, size_t offset, size_t bytes, int how, const
   checker.visit<0>(offset, offset + bytes);
   work += bytes;
   return cached;
+}
+
+Tick unread_write(const void* at, size_t bytes) {
+  const Allocation* memory = allocation_at(at);
+  if (!memory || !memory->shadow[0] || (size_t(at) | bytes) % 4) return 0;
+  const size_t offset = static_cast<const char*>(at) - memory->data;
+  if (offset + bytes > memory->bytes) return 0;
+  const Cell* cells = memory->shadow[0] + offset / 4;
+  const auto unread = [&](const Cell& cell) {
+    return cell.write == cells->write && cell.write.site != kSplit && cell.read.tick < cell.write.tick;
+  };
+  return std::all_of(cells, cells + bytes / 4, unread) ? cells->write.tick : 0;
+}
+
+// Of the writes that may still matter. A run of cells that one access wrote counts once.
+void each_last_write(const void* address, size_t bytes, const std::function<void(Key, Tick, Site)>& visit) {
+  const Allocation* memory = allocation_at(address);
+  if (!memory || !memory->shadow[0]) return;
+  const size_t begin = static_cast<const char*>(address) - memory->data, end = std::min(begin + bytes, memory->bytes);
+  Tick last = 0;
+  for (size_t at = begin; at < end; at += 4) {
+    Stamp write = memory->shadow[0][at / 4].write;
+    for (int level = 1; level < 3 && write.site == kSplit; ++level) write = memory->shadow[level][at >> (2 - level)].write;
+    if (std::exchange(last, write.tick) != write.tick && write.tick >= std::max(horizon, memory->born))
+      visit(owner(write), write.tick, write.site);
+  }
+  work += bytes / 4;
 }
 
 // The hooks run before their stores, so this waits for the end of the actor's turn.

@@ -1,10 +1,12 @@
-// Findings, in words. A finding ends the process.
+// The report, and findings in words. A finding ends the process.
 #include <csignal>
 #include <cstdarg>
 #include <sys/time.h>
+#include <sysexits.h>
 #include <ucontext.h>
 #include <unistd.h>
 
+#include "wire.h"
 #include "world.h"
 
 namespace sim {
@@ -14,6 +16,13 @@ std::string vformat(const char* pattern, va_list values) {
   char text[2048];
   vsnprintf(text, sizeof text, pattern, values);
   return text;
+}
+
+// Counting from 1, with the steps that ageing has skipped.
+int64_t age_of(const Cue& step) {
+  int64_t skipped = 0;
+  for (const Jump& jump : report.jumps) skipped = jump.step <= step.number ? jump.skipped : skipped;
+  return step.number + 1 + skipped;
 }
 
 const Stream::Record* record_of(Key agent) {
@@ -80,9 +89,16 @@ std::string format(const char* pattern, ...) {
 }
 
 void finish(const char* cause, const std::string& message) {
-  fprintf(report, "finding %d %s\n%s\n", self && self->step ? self->step->number : -1, cause, message.c_str());
-  fflush(nullptr);
-  _exit(0);
+  report.cause = cause, report.message = message, report.work = work;
+  report.unfinished_launch = first_unfinished_launch();
+  if (*cause && self && self->step) report.failed_step = self->step->number;
+  for (size_t site = 0; site < std::min(library_bytes, sizeof coverage); ++site) {
+    if (coverage[site] & kBlockRan) report.blocks.push_back(site);
+    if (coverage[site] & kSharedSiteRan) report.shared_sites.push_back(site);
+  }
+  FILE* file = fopen("report.json", "w");
+  if (file) write(file, report);
+  _exit(!file || fclose(file) || fflush(outputs) || ferror(outputs) ? EX_IOERR : 0);
 }
 
 void fail(const char* cause, const char* pattern, ...) {
@@ -92,7 +108,7 @@ void fail(const char* cause, const char* pattern, ...) {
   finish(cause, self ? format("%s.\n  in %s, at @%x@", text.c_str(), describe(self->key).c_str(), self->site) : text);
 }
 
-const Step* step_of(Key agent) {
+const Cue* step_of(Key agent) {
   const Stream::Record* record = record_of(agent);
   return record ? record->step : nullptr;
 }
@@ -102,13 +118,16 @@ std::string describe(Key agent) {
   if (is_host(agent)) return text + "host code";
   const Stream& stream = stream_of(agent);
   const Stream::Record* record = record_of(agent);
-  if (agent & ~kBlock)
+  if (is_async(agent))
+    text += format("block %u, %s", uint32_t(agent >> 16) - record->first - 1,
+                   self && self->key == agent && self->engine ? self->engine : "an asynchronous copy");
+  else if (agent & ~kBlock)
     text += format("block %u, thread %d", uint32_t(agent >> 16) - record->first - 1,
                    (int(agent >> 8 & 255) - 1) * 32 + int(agent & 255) - 1);
   else if (record)
     text += record->what;
   if (&stream != ranks[rank_of(agent)].main) text += " on " + stream.name;
-  return record && record->step ? text + format(", step %d", record->step->number + 1) : text;
+  return record && record->step ? text + format(", step %ld", age_of(*record->step)) : text;
 }
 
 void report_hang() {

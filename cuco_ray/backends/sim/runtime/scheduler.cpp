@@ -11,7 +11,8 @@ constexpr double kStallTime = 1e6;         // modelled microseconds without prog
 constexpr uint64_t kStallTurns = 300'000;  // and turns of actors in that time, make a hang
 constexpr uint64_t kTurnBlocks = 20'000;   // basic blocks before a thread must let others run
 constexpr uint64_t kBarrenTurns = 5'000;   // such turns in a row with no access to device memory make a hang
-constexpr size_t kMaxActors = 150'000;
+constexpr size_t kMaxActors = 2'500'000;  // all that 8 GPUs hold
+constexpr size_t kMaxStacks = 300'000;    // a thread needs one only if it has to wait
 constexpr double kSlowdown = 12;
 // Guesses at how host instructions map to a GPU's.
 constexpr double kInstructionsPerBlock = 4, kInstructionsPerAccess = 2, kCyclesPerInstruction = 2;
@@ -36,11 +37,15 @@ std::vector<std::pair<Actor*, const std::function<bool()>*>> sleepers;
 char* take_stack(size_t bytes) {
   std::vector<char*>& spare = spare_stacks[bytes];
   if (spare.empty()) {
+    static size_t made;
+    if ((made += 256) > kMaxStacks + 256 * max_ranks)
+      fail("budget", "more than %zu threads wait at once. Simulate fewer SMs or ranks", kMaxStacks);
+    work += 256 * 4000;  // for the page faults
     // An odd spacing spreads the stacks' tops over the cache's sets.
     const size_t count = bytes > (1 << 20) ? 1 : 256, spacing = bytes + 4096 + 320;
     void* memory =
         mmap(nullptr, count * spacing, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED) fail("budget", "there is no memory left for threads' stacks");
+    if (memory == MAP_FAILED) fail("setup", "there is no address space left for threads' stacks. Raise ulimit -v");
     madvise(memory, count * spacing, MADV_NOHUGEPAGE);
     for (size_t i = 0; i < count; ++i) spare.push_back(static_cast<char*>(memory) + i * spacing);
   }
@@ -126,9 +131,11 @@ Actor* spawn(Rank& rank, Key key, void (*entry)(), size_t stack_bytes) {
 double slowdown() { return self->step && self->step->slow == self->rank->index ? kSlowdown : 1; }
 
 void charge() {
+  end_stale_load();
   confirm_races();
-  work += 3 * spent.basic_blocks + 20 * spent.accesses;
-  if (work > machine.work_limit) fail("budget", "the run needs more work than sim.seconds allows");
+  work += 3 * spent.basic_blocks + (mode.scouting ? 5 : 20) * spent.accesses;
+  if (work > mode.work_limit)
+    fail("budget", "the run needs more work than sim.seconds allows. Raise that, or make the `sim` shape smaller");
   if (self->block) self->time = end_of_work(*self->block->sm, self->time, slowdown());
   spent = {};
 }
@@ -140,6 +147,7 @@ void wake(Actor* batch, double time) {
 
 void suspend(const char* blocked_at) {
   self->blocked_at = blocked_at;
+  if (blocked_at && self->block) cover(self->site, kSharedSiteRan);
   switch_fiber(&self->fiber, &scheduler);
 }
 
@@ -225,6 +233,7 @@ void run_actors() {
 }  // namespace sim
 
 extern "C" void __sanitizer_cov_trace_pc() {
+  cover(static_cast<char*>(__builtin_return_address(0)) - 1 - self->rank->library, kBlockRan);
   const bool overflows = __builtin_frame_address(0) < self->stack;
   if (++spent.basic_blocks < kTurnBlocks && !overflows) return;
   ENTER();

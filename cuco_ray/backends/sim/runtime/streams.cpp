@@ -1,4 +1,6 @@
 // Streams and events, and the contract's rules about them.
+#include <set>
+
 #include "world.h"
 
 namespace sim {
@@ -6,6 +8,7 @@ namespace {
 
 using Mark = CUevent_st::Mark;
 constexpr size_t kMaxQueued = 200'000;
+std::multiset<int> unfinished_launches;  // when scouting
 
 void run_stream() {
   Stream& stream = running_stream();
@@ -24,6 +27,7 @@ void run_stream() {
     const Clock before = self->clock;
     stream.early_clock = join(stream.early_clock, operation.clock);
     stream.ran_kernel = false;
+    if (!stream.network && operation.site > kTakesOutput) pause_point();
     operation.run();
     charge();
     if (!stream.network) self->clock = with(self->clock, Known::complete(stream.key(), tick()));
@@ -99,7 +103,18 @@ cudaError_t host_asks(const char* call, const std::function<bool()>& done) {
   return done() ? cudaSuccess : cudaErrorNotReady;
 }
 
+// Copies and library calls cannot be cut short, and at a full-size shape they would take all the time.
+std::function<void()> scouted(const char* what, const std::function<void()>& run) {
+  if (strcmp(what, "a kernel") || self->rank->launches++ < mode.skipped_launches) return [] {};
+  return [run, entry = unfinished_launches.insert(self->rank->launches - 1)] {
+    run();
+    unfinished_launches.erase(entry);
+  };
+}
+
 }  // namespace
+
+int first_unfinished_launch() { return unfinished_launches.empty() ? -1 : *unfinished_launches.begin(); }
 
 Stream* make_stream(Rank& rank, std::string name) {
   if (rank.streams.size() == 0xFFF) fail("budget", "it needs more than 4095 streams and GIN queues");
@@ -128,7 +143,8 @@ void submit(cudaStream_t handle, const char* what, double host_time, std::functi
            "ready. Record an event on ctx.stream and make the side stream wait for it",
            what, stream.name.c_str());
     ++stream.follows[&stream];
-    push(stream, {what, run});
+    cover(self->site, kSharedSiteRan);
+    push(stream, {what, mode.scouting ? scouted(what, run) : run});
     stream.last_site = self->site;
   });
 }

@@ -13,7 +13,7 @@
 
 #include "clock.h"
 #include "fiber.h"
-#include "plan.h"
+#include "records.h"
 
 namespace sim {
 
@@ -59,10 +59,11 @@ struct Actor {
   uint64_t ticket = 0;  // of its one valid event in the queue
   double time = 0;
   Rank* rank = nullptr;
-  const Step* step = nullptr;
+  const Cue* step = nullptr;
   Site site = 0;
   bool alive = false, on_host = false;
   const char* blocked_at = nullptr;
+  std::pair<Site, const void*> last_point{};  // at which it could have been paused
 
   Key key = 0;
   Clock clock;
@@ -79,6 +80,9 @@ struct Actor {
   std::vector<Poll> polls;
   std::vector<LateCopy> copies;
   size_t batches = 0;  // of copies, committed so far
+  std::shared_ptr<struct ThreadAsync> async;  // what it has started and not yet waited for
+  // Of a stand-in for an asynchronous operation: its name, and what a race with it means.
+  const char *engine = nullptr, *cure = nullptr;
   struct Wait {
     const char* what;
     int peer, counter;
@@ -103,7 +107,7 @@ struct Allocation {
   std::string name;
   Tick born = 0;  // shared memory is reused, and older accesses were another block's
   size_t capacity = bytes;
-  bool input = false, moved = false, freed = false;
+  bool tensor = false, input = false, moved = false, freed = false;
   Cell* shadow[3] = {};  // for pieces of 4, 2 and 1 bytes
 };
 
@@ -122,6 +126,8 @@ struct Grid {
   unsigned running = 0;
   Clock clock;  // of its finished blocks
   double drained = 0;
+  std::shared_ptr<struct SharedLayout> layout;
+  std::shared_ptr<struct Clusters> clusters;
 };
 
 struct Gathering {
@@ -134,6 +140,7 @@ struct Gathering {
 struct Warp {
   unsigned live = 0, converging = 0;
   Site converging_at = 0;
+  int barrier_line = 0;  // of the __syncthreads() at which lanes are waiting
   Tick synced = 0, folded = 0;
   Clock before_fold, after_fold;
   std::vector<Gathering> gatherings;
@@ -152,13 +159,14 @@ struct Block {
   std::vector<Warp> warps;
   Gathering barriers[16];
   std::vector<std::pair<size_t, Allocation*>> shared;
+  std::shared_ptr<struct BlockAsync> async;
 };
 
 struct Operation {
   const char* what;
   std::function<void()> run;
   Site site = 0;
-  const Step* step = nullptr;
+  const Cue* step = nullptr;
   Clock clock;  // of whoever issued it
 };
 
@@ -180,7 +188,7 @@ struct Rank {
   std::vector<std::function<void()>>* capture = nullptr;
   cudaError_t last_error = cudaSuccess;
   size_t allocated = 0;
-  int side_streams = 0;
+  int side_streams = 0, launches = 0;
   std::map<const void*, size_t> shared_limits;  // by kernel
   char* library = nullptr;
   Allocation* globals = nullptr;  // stands for the library's writable data
@@ -204,7 +212,7 @@ struct CUstream_st {
   struct Record {
     uint32_t first;  // serial
     const char* what;
-    const sim::Step* step;
+    const sim::Cue* step;
   };
   std::vector<Record> history;
   sim::Allocation* grid_counter = nullptr;
@@ -238,7 +246,9 @@ struct ncclWindow_vidmem {
 namespace sim {
 
 inline Plan plan;
-inline const Machine& machine = plan.machine;
+inline Report report{.failed_step = -1};
+inline const MachineModel& machine = plan.machine;
+inline const Mode& mode = plan.mode;
 inline std::deque<Rank> ranks;
 inline Actor* self;
 inline Spent spent;
@@ -249,17 +259,32 @@ inline bool is_host(Key agent) { return !(agent >> 48 & 0xFFF); }
 inline Stream& stream_of(Key agent) { return *ranks[rank_of(agent)].streams[(agent >> 48 & 0xFFF) - 1]; }
 inline Stream& running_stream() { return stream_of(self->key); }
 
-// Starts every call from the kernel's code.
-#define ENTER() (sim::self->site = static_cast<char*>(__builtin_return_address(0)) - 1 - sim::self->rank->library)
+// A block's asynchronous operations count as the lanes of one more warp.
+constexpr Key kAsyncWarp = 33 << 8;
+inline bool is_async(Key agent) { return (agent & kWarp & ~kBlock) == kAsyncWarp; }
+
+// Starts every call from the kernel's code. A call from within the runtime keeps the site.
+inline size_t library_bytes, writable_begin;
+inline void enter_from(const void* caller) {
+  const size_t place = static_cast<const char*>(caller) - 1 - self->rank->library;
+  if (place < library_bytes) self->site = place;
+}
+#define ENTER() sim::enter_from(__builtin_return_address(0))
 
 // report.cpp
-inline FILE* report;
+// What has run, by site.
+enum : uint8_t { kBlockRan = 1, kSharedSiteRan = 2 };
+inline uint8_t coverage[1 << 24];
+inline void cover(size_t site, uint8_t what) {
+  if (site < sizeof coverage) coverage[site] |= what;
+}
+inline FILE* outputs;
 std::string format(const char* pattern, ...) __attribute__((format(printf, 1, 2)));
-[[noreturn]] void finish(const char* cause, const std::string& message);
+[[noreturn]] void finish(const char* cause = "", const std::string& message = "");
 // Says who did it and where.
 [[noreturn]] void fail(const char* cause, const char* pattern, ...) __attribute__((format(printf, 2, 3)));
 std::string describe(Key agent);
-const Step* step_of(Key agent);
+const Cue* step_of(Key agent);
 [[noreturn]] void report_hang();
 void catch_signals();
 
@@ -284,6 +309,14 @@ double slowdown();
 void meet_hosts(const char* what, const std::function<void()>& last_one_does);
 void run_actors();
 
+// pauses.cpp
+void pause_point(const void* at = nullptr);
+
+// age.cpp
+inline bool watching;
+void watch_access(const char* address, size_t bytes, int how);
+bool grow_older(int64_t steps_run);  // at a rest after a step; returns whether more steps are wanted
+
 // memory.cpp
 enum Access { kRead = 0, kWrite = 1, kStrong = 2, kUncached = 4, kBlockScope = 8 };
 constexpr size_t kRankBytes = size_t{1} << 32;
@@ -299,6 +332,8 @@ std::string describe(const void* address);
 // races.cpp
 bool check_races(Allocation& memory, size_t offset, size_t bytes, int how, const char* data);
 void confirm_races();
+Tick unread_write(const void* at, size_t bytes);  // of the one write that covers them, if nobody has read them since
+void each_last_write(const void* address, size_t bytes, const std::function<void(Key by, Tick, Site)>& visit);
 
 // ordering.cpp
 void fold(Actor& thread);
@@ -309,6 +344,15 @@ void add_atomically(void* at, int bytes, uint64_t value, cuda::memory_order orde
 void release(cuda::memory_order order, cuda::thread_scope scope);
 void acquire(cuda::memory_order order, cuda::thread_scope scope);
 void forget_flags();
+// Memory holds an older value for the length of one load.
+inline struct {
+  void* at;
+  int bytes;
+  char value[16];
+} hidden_write;
+inline void end_stale_load() {
+  if (hidden_write.at) memcpy(std::exchange(hidden_write.at, nullptr), hidden_write.value, hidden_write.bytes);
+}
 
 // barriers.cpp
 void gather_warp(unsigned mask, void* argument, void (*last_one_does)(const std::vector<Actor*>&));
@@ -318,7 +362,6 @@ void release_group(std::vector<Actor*>& group, double latency);
 // library.cpp
 void* load_library(Rank& rank);
 void free_shared(Block& block);
-inline size_t library_bytes, writable_begin;
 std::string global_at(size_t offset);
 
 // streams.cpp
@@ -331,6 +374,7 @@ void synchronize(Stream& stream);
 void check_joined();
 void constructor_only(const char* call);
 cudaStream_t side_stream();
+int first_unfinished_launch();
 
 // copies.cpp
 void count_allocation(const char* call, size_t bytes);
