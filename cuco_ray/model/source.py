@@ -34,6 +34,11 @@ def code_only(source: str, *, keep_strings: bool = False) -> str:
     return _NOT_CODE.sub(blank, source)
 
 
+def plain_spaces(text: str) -> str:
+    """Web pages paste no-break and zero-width spaces, which compilers and YAML refuse."""
+    return re.sub("[\xa0\u2000-\u200a\u202f]", " ", re.sub("[\u200b\u2060\ufeff]", "", text))
+
+
 def line_at(source: str, offset: int) -> int:
     return source.count("\n", 0, offset) + 1
 

@@ -48,18 +48,16 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    # Text pasted from a web page is indented with no-break spaces.
-    text = read_text(path, MAX_BYTES).replace("\xa0", " ")
-    if "\n " not in text:  # tabs are ambiguous only among spaces
-        text = text.replace("\t", "  ")
+    text = re.sub(r"(?m)^(```|~~~).*", "", read_text(path, MAX_BYTES))  # as pasted with its Markdown fence
+    # A tab is ambiguous only as indentation, among spaces.
+    text = re.sub(r"(?m)(?<=\S)[ \t]*\t|^[ \t]+(?=#|$)" if "\n " in text else r"\t", "  ", text)
     document = Document(str(path))
     try:
         _check_depth(text, document)
         roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.tag != _NULL]
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, text, error) from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
+        line = f":{mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error}".replace(' in "<unicode string>",', "")) from None
     if len(roots) > 1:
         raise InputError(f"{path}:{roots[1].start_mark.line + 1}: a second YAML document starts here. Keep one.")
     if roots:
@@ -78,15 +76,6 @@ def _check_depth(text: str, document: Document) -> None:
 
 def _too_large(document: Document) -> InputError:
     return document.error((), f"more than {MAX_VALUES:,} values or {MAX_DEPTH} levels, with aliases expanded.")
-
-
-def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> InputError:
-    line = error.problem_mark.line if error.problem_mark else 0
-    written = text.split("\n")[line]
-    cure = " YAML takes spaces, not tabs." if "\t" in written else ""
-    if error.context_mark and error.context_mark.line != line:
-        cure += f" See also line {error.context_mark.line + 1}."
-    return InputError(f"{path}:{line + 1}: not valid YAML: {error.problem}.{cure}\n  {written[:120]}".rstrip())
 
 
 @dataclass

@@ -32,15 +32,9 @@ def validate(
         where = (*where, *_written_part(first["loc"], values, missing=first["type"] == "missing"))
         if overriding and _written_part(where[:2], overriding.data, missing=False) == where[:2]:
             document = overriding
-        if first["type"] == "missing":
-            raise document.error(where, "missing. Add it.") from None
-        problem = first["msg"].removeprefix("Value error, ").rstrip(".")
-        if first["type"] in ("model_type", "dict_type"):
-            problem = "must hold `key: value` pairs"
-        problem = re.sub(r"^(Input|Tuple|String) should", "must", problem).replace(" after validation", "")
-        if first["type"] != "value_error" and not isinstance(first["input"], dict | list | tuple):
-            problem = f"{problem.split(', unable')[0]}, not {_shown(first['input'])}"
-        raise document.error(where, f"{problem}.") from None
+        given = f" (given: {_shown(first['input'])})" if isinstance(first["input"], str | int | float) else ""
+        own = first.get("ctx", {}).get("error")  # what one of our validators said
+        raise document.error(where, f"{str(own or first['msg'] + given).rstrip('.')}.") from None
 
 
 def _written_part(location: Where, values: Any, *, missing: bool) -> Where:

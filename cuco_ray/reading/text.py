@@ -1,24 +1,20 @@
 """Text files in any common encoding, and suggestions for misspelt names."""
 
-import codecs
 import difflib
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from cuco_ray.errors import InputError
+from bs4 import UnicodeDammit
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from cuco_ray.errors import InputError
+from cuco_ray.model.source import plain_spaces
+
 _MOST_LISTED = 24
 
 
 def read_text(path: Path, limit: int) -> str:
-    """The file's text with LF line ends. `limit` is in bytes."""
+    """The file's text with LF line ends and plain spaces. `limit` is in bytes."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -30,25 +26,10 @@ def read_text(path: Path, limit: int) -> str:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(data) > limit:
         raise InputError(f"{path}: larger than the limit of {limit // 1024} KiB.")
-    text = _decode(data)
-    if "\0" in text:
+    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"]).unicode_markup
+    if text is None or "\0" in text:
         raise InputError(f"{path}: this is not a text file. Save it as UTF-8.")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    start = data[:64]
-    for zeros, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
-        if zeros and not any(zeros):  # ASCII as UTF-16 without a mark
-            return data.decode(encoding, errors="replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # Latin-1's letters, and Windows' quotes
+    return plain_spaces(text).rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:

@@ -36,3 +36,8 @@ def test_what_is_not_a_text_file_is_named(tmp_path):
 def test_a_suggestion_is_the_near_name_or_the_choices():
     assert suggestion("ISLAND", ["islands", "seed"]) == "Did you mean 'islands'?"
     assert suggestion("xyz", ["islands", "seed"]) == "Choose from islands, seed."
+
+
+def test_pasted_spaces_become_plain_ones(tmp_path):
+    (tmp_path / "kernel.cu").write_text("\xa0\xa0int\u202fx\u200b;\n")
+    assert read_text(tmp_path / "kernel.cu", 1024) == "  int x;\n"
