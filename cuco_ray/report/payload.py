@@ -4,6 +4,7 @@ Kernels and prompts differ from each other in a few lines, so each distinct line
 """
 
 import base64
+import difflib
 import gzip
 import json
 from collections import defaultdict
@@ -20,10 +21,12 @@ class Payload:
         self._lines: dict[str, int] = {}
         self._texts: dict[str, int] = {}  # a text is the differences between its lines' numbers
         self._rows: dict[int, Row] = {}
+        self._sources: dict[int, str] = {}
         self._exchanges: dict[str, list[Row]] = defaultdict(list)
 
     def add_trial(self, trial: Trial) -> None:
         candidate = trial.candidate
+        self._sources[candidate.id] = candidate.source
         self._rows[candidate.id] = {
             **candidate.model_dump(include={"id", "island", "parent", "mate", "origin", "operator", "model", "idea"}),
             "directive": str(candidate.directive or ""),
@@ -55,11 +58,17 @@ class Payload:
         data = {
             "lines": list(self._lines),
             "texts": list(self._texts),
-            "candidates": list(self._rows.values()),
+            "candidates": [row | {"hunks": self._hunks(row)} for row in self._rows.values()],
             "exchanges": self._exchanges,
             "lineage": [row["id"] for row in lineage],
         }
         return base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)).decode()
+
+    def _hunks(self, row: Row) -> list[Any]:
+        """Its changes from its parent, or from the baseline, as difflib's groups of opcodes."""
+        after = self._sources[row["id"]]
+        lines = (text.removesuffix("\n").split("\n") for text in (self._sources.get(row["parent"] or 0, after), after))
+        return list(difflib.SequenceMatcher(None, *lines).get_grouped_opcodes())
 
     def _verdict(self, verdict: Verdict) -> Row:
         fields = verdict.model_dump(exclude={"checks", "retry", "topology"})

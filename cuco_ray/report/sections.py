@@ -26,7 +26,9 @@ def winner(run: Reader, result: Result | None) -> Best | None:
     if leader is None:
         return None
     candidate = leader.candidate.model_dump(include={"id", "directive", "origin", "source"})
-    times = leader.verdict.model_dump(include={"speedup", "ci", "baseline_us", "candidate_us", "shapes", "checks"})
+    times = leader.verdict.model_dump(
+        include={"speedup", "ci", "baseline_us", "candidate_us", "shapes", "checks", "verified"}
+    )
     return Best(**candidate, **times)
 
 

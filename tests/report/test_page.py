@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
+from cuco_ray import write_report
 from cuco_ray.errors import InputError
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.directive import Directive
 from cuco_ray.model.verdict import ShapeTime, Verdict
-from cuco_ray.report import write_report
 from tests.report import runs
 
 playwright = pytest.importorskip("playwright.sync_api")

@@ -57,7 +57,7 @@ const TABS = {
   diff(run, row) {
     const parent = run.byId.get(row.parent ?? 0) ?? row;
     if (!run.text(row.source)) return html("p", { class: "muted" }, "The proposal gave no source.");
-    return [html("p", { class: "muted" }, "Against candidate ", link(parent.id)), diffView(run, parent.source, row.source)];
+    return [html("p", { class: "muted" }, "Against candidate ", link(parent.id)), diffView(run, parent, row)];
   },
   source(run, row) {
     const lines = run.lineNumbers(row.source);
