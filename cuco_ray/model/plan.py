@@ -1,10 +1,6 @@
 """What an island wants tried next."""
 
-from typing import Literal
-
 from cuco_ray.model.base import Record
-
-Operator = Literal["knobs", "diff", "rewrite", "crossover", "repair"]
 
 
 class Plan(Record):
@@ -13,7 +9,7 @@ class Plan(Record):
     id: int  # of the candidate
     island: int
     parent: int
-    operator: Operator
+    operator: str  # "knobs", or a key of slow_path's OPERATORS
     source: str  # for "knobs" the candidate's, else the parent's
     mate: int | None = None  # the other side of a crossover
     model: str = ""
@@ -23,6 +19,7 @@ class Plan(Record):
     structured: bool = False  # the directive is asked for in a request of its own
     backends: tuple[str, ...] = ()  # that a directive may name
     wants_lessons: bool = False
+    standalone: bool = False  # the source is a program with its own check and clock
 
     @property
     def needs_llm(self) -> bool:

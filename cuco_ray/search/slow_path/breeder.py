@@ -6,12 +6,15 @@ from random import Random
 
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
-from cuco_ray.model.plan import Operator, Plan
+from cuco_ray.model.plan import Plan
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.search import Phase, SearchSettings
 from cuco_ray.search import design_space
 from cuco_ray.search.slow_path.bandit import Bandit
 from cuco_ray.search.slow_path.experience import Experience
+from cuco_ray.search.slow_path.operators import OPERATORS
+from cuco_ray.search.slow_path.operators.repair import REPAIR
+from cuco_ray.search.slow_path.operators.rewrite import REWRITE
 from cuco_ray.search.slow_path.population import Cell, Member, Population, draw
 from cuco_ray.search.slow_path.prompts import Brief, Prompter, editable
 
@@ -36,17 +39,18 @@ class Breeder:
         self._experience = Experience()
         self._broken: dict[int, tuple[Member, int]] = {}  # by id, with the repairs that led to it
         self._best = 0.0
+        self._standalone = job.workload.standalone
         choices = design_space.choices(hardware)
         self._backends = tuple(map(str, choices["backend"])) or ("lsa",)
         names = ("backend", "issuer", "placement", "sync_scope")
         cells = itertools.product(*(map(str, choices[name]) for name in names))
-        self._cells: list[Cell] = [(b, i, p, s) for b, i, p, s in cells] if job.workload.kind == "kernel" else []
+        self._cells: list[Cell] = [(b, i, p, s) for b, i, p, s in cells] if not self._standalone else []
 
     def learn(self, member: Member, *, again: bool) -> None:
         """`again`: a deeper verdict on a candidate that was told before."""
         candidate, verdict = member.candidate, member.verdict
         repairs = 0
-        if candidate.operator == "repair":
+        if candidate.operator == REPAIR.name:
             _, before = self._broken.pop(candidate.parent or 0, (None, self._settings.repairs))
             repairs = before + 1
         if candidate.origin == "llm" and not again and (verdict.status != "error" or verdict.stage == "propose"):
@@ -70,7 +74,7 @@ class Breeder:
             return None
         if self._settings.strategy == "best-of-n":
             start = next((member for member in parents if member.candidate.island is None), parents[0])
-            brief, phase = Brief("rewrite", start, focus=candidate_id), self._settings.schedule.explore
+            brief, phase = Brief(REWRITE, start, focus=candidate_id), self._settings.schedule.explore
         else:
             brief = self._repair(in_flight) or self._mutation(candidate_id, parents, phase, rng)
         due = 0 < self._settings.lessons_interval <= self._experience.since_lessons and brief.experience is not None
@@ -79,8 +83,9 @@ class Breeder:
             island=self._island,
             parent=brief.parent.id,
             mate=brief.mate.id if brief.mate else None,
-            operator=brief.operator,
-            source=editable(brief.parent.candidate.source),
+            operator=brief.operator.name,
+            source=editable(brief.parent.candidate.source, standalone=self._standalone),
+            standalone=self._standalone,
             model=self._bandit.choose(plan.model for plan in in_flight),
             temperature=rng.choice(phase.temperatures),
             system=self._prompter.system,
@@ -91,9 +96,9 @@ class Breeder:
         )
 
     def _repair(self, in_flight: Collection[Plan]) -> Brief | None:
-        busy = {plan.parent for plan in in_flight if plan.operator == "repair"}
+        busy = {plan.parent for plan in in_flight if plan.operator == REPAIR.name}
         waiting = [member for member, _ in self._broken.values() if member.id not in busy]
-        return Brief("repair", waiting[-1]) if waiting and len(busy) < _REPAIRS_IN_FLIGHT else None
+        return Brief(REPAIR, waiting[-1]) if waiting and len(busy) < _REPAIRS_IN_FLIGHT else None
 
     def _mutation(self, candidate_id: int, parents: list[Member], phase: Phase, rng: Random) -> Brief:
         def select(members: list[Member]) -> Member:
@@ -101,16 +106,15 @@ class Breeder:
 
         others = list(parents)
         parent = select(others)
-        weights: dict[Operator, float] = {"diff": phase.diff, "rewrite": phase.rewrite}
-        weights["crossover"] = phase.crossover if others else 0
-        operator = rng.choices(list(weights), list(weights.values()))[0] if any(weights.values()) else "rewrite"
-        mate = select(others) if operator == "crossover" else None
+        weights = {one: one.weight_in(phase) for one in OPERATORS.values() if others or not one.mates}
+        operator = rng.choices(list(weights), list(weights.values()))[0] if any(weights.values()) else REWRITE
+        mate = select(others) if operator.mates else None
 
         # The fastest other kernel inspires first, then the best of other directives.
         elites = [member for member in self._population.archive().values() if any(member is o for o in others[1:])]
         shown = max(0, self._settings.inspirations - bool(mate))
         inspirations = [*others[:1], *rng.sample(elites, len(elites))][:shown]
-        steer = self._untried(rng) if operator == "rewrite" and rng.random() < phase.novelty else None
+        steer = self._untried(rng) if operator.steered and rng.random() < phase.novelty else None
         return Brief(operator, parent, candidate_id, mate, tuple(inspirations), steer, self._experience)
 
     def _untried(self, rng: Random) -> Cell | None:

@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from cuco_ray.model.source import MAX_SOURCE_BYTES, code_only, line_at
-from cuco_ray.search.blocks import END, START, BlockError, read_blocks, with_blocks
+from cuco_ray.model.blocks import END, START, BlockError, read_blocks
+from cuco_ray.model.source import MAX_SOURCE_BYTES, code_only, line_at, plain_spaces
+from cuco_ray.search.blocks import with_blocks
 
 MAX_REPLY_CHARACTERS = 4 * MAX_SOURCE_BYTES
 MAX_EDITS = 200
@@ -37,7 +38,7 @@ def apply_reply(parent: str, reply: str) -> str:
     """`parent` has LF line ends and at least one evolve block. Raises ReplyError, and then nothing is applied."""
     if len(reply) > MAX_REPLY_CHARACTERS:
         raise ReplyError("too large", f"a reply may have at most {MAX_REPLY_CHARACTERS} characters")
-    lines = reply.replace("\r\n", "\n").split("\n")
+    lines = plain_spaces(reply).replace("\r\n", "\n").split("\n")
     edits, fences = _read_edits(lines), _read_fences(lines)
     try:
         return _edited(parent, edits) if edits else _rewritten(parent, fences, lines)

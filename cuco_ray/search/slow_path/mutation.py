@@ -9,7 +9,9 @@ from cuco_ray.search.protocols import LanguageModel, Prompt, PromptRefused
 from cuco_ray.search.slow_path.declaration import Declaration, read_declaration, schema
 from cuco_ray.search.slow_path.edits import ReplyError, apply_reply
 from cuco_ray.search.slow_path.fingerprint import fingerprint
+from cuco_ray.search.slow_path.operators import OPERATORS
 from cuco_ray.search.slow_path.rendering import render
+from cuco_ray.search.slow_path.standalone import tampering
 
 
 async def realise(plan: Plan, llm: LanguageModel | None) -> tuple[Candidate, Verdict | None]:
@@ -33,6 +35,8 @@ async def realise(plan: Plan, llm: LanguageModel | None) -> tuple[Candidate, Ver
         if reply.truncated:
             raise ReplyError("truncated", "the reply is truncated at the token limit; write less, or use edits")
         source = apply_reply(plan.source, reply.text)
+        if plan.standalone and (problem := tampering(plan.source, source)):
+            raise ReplyError("check or clock", problem)
         if fingerprint(source) == fingerprint(plan.source):
             raise ReplyError(
                 "duplicate", f"a duplicate of its parent, candidate {plan.parent}, but for comments and spacing"
@@ -50,7 +54,7 @@ def _declaring(plan: Plan) -> Prompt:
 
 
 def _coding(plan: Plan, declared: Declaration) -> Prompt:
-    messages = _messages(plan, render("answer.md.j2", plan=plan, declared=declared))
+    messages = _messages(plan, render("answer.md.j2", plan=plan, declared=declared, operator=OPERATORS[plan.operator]))
     return Prompt(plan.operator, messages, plan.model, plan.temperature, None, plan.id)
 
 

@@ -4,15 +4,17 @@ import re
 from dataclasses import dataclass
 
 from cuco_ray.errors import SetupError
+from cuco_ray.model.blocks import BlockError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
-from cuco_ray.model.plan import Operator
 from cuco_ray.model.served import Served
 from cuco_ray.search import design_space
-from cuco_ray.search.blocks import BlockError, marked, unmarked
+from cuco_ray.search.blocks import marked, unmarked
 from cuco_ray.search.slow_path.experience import Experience
+from cuco_ray.search.slow_path.operators.base import Operator
 from cuco_ray.search.slow_path.population import Cell, Member
-from cuco_ray.search.slow_path.rendering import render
+from cuco_ray.search.slow_path.rendering import render, template
+from cuco_ray.search.slow_path.standalone import mark_step
 
 _CHARACTERS_PER_TOKEN = 2.8  # dense CUDA, with room for error
 _MOST_CHARACTERS_PER_TOKEN = 4.5
@@ -33,6 +35,7 @@ class Brief:
 
 class Prompter:
     def __init__(self, job: Job, hardware: Hardware, served: Served) -> None:
+        self._standalone = job.workload.standalone
         self._context_tokens = served.context_tokens
         self._room = int((served.context_tokens - served.reply_tokens) * _CHARACTERS_PER_TOKEN) - _REQUEST_CHARACTERS
         parts = relevant_parts(job, hardware)
@@ -55,11 +58,13 @@ class Prompter:
         """Raises SetupError if a starting point can never fit."""
         room = self._room - len(self.system)
         angle = None if brief.focus is None else self._angles[brief.focus % len(self._angles)]
-        source = editable(brief.parent.candidate.source)
+        source = editable(brief.parent.candidate.source, standalone=self._standalone)
         others = [member for member in (brief.mate, *brief.inspirations) if member]
-        experience = brief.experience
+        experience, task = brief.experience, template(brief.operator.task)
         while True:
-            text = render("task.md.j2", brief=brief, source=source, others=others, experience=experience, angle=angle)
+            text = render(
+                "task.md.j2", brief=brief, task=task, source=source, others=others, experience=experience, angle=angle
+            )
             if len(text) <= room:
                 return text
             if len(others) > bool(brief.mate):
@@ -79,18 +84,18 @@ class Prompter:
         return text
 
 
-def editable(source: str) -> str:
+def editable(source: str, *, standalone: bool = False) -> str:
     """What a model is shown, and edits."""
-    source = source.removeprefix("\ufeff").replace("\r\n", "\n")
+    source, mark = source.removeprefix("\ufeff").replace("\r\n", "\n"), mark_step if standalone else marked
     try:
-        return marked(source)
+        return mark(source)
     except BlockError:  # markers that do not pair up bound nothing
-        return marked(unmarked(source))
+        return mark(unmarked(source))
 
 
 def relevant_parts(job: Job, hardware: Hardware) -> list[str]:
     """The pages of templates/reference/ that bear on this job, the most useful first."""
-    if job.workload.kind == "mpi":
+    if job.workload.standalone:
         return ["nccl"]
     baseline = job.workload.baseline
     wanted = {

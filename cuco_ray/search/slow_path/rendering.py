@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import jinja2
+
 from cuco_ray import templating
 from cuco_ray.search.blocks import unmarked
 
@@ -9,6 +11,10 @@ FOLDER = Path(__file__).parent / "templates"
 
 _ENVIRONMENT = templating.environment(FOLDER)
 _ENVIRONMENT.filters["unmarked"] = unmarked
+
+
+def template(text: str) -> jinja2.Template:
+    return _ENVIRONMENT.from_string(text)
 
 
 def render(name: str, **values: object) -> str:

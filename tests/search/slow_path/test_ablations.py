@@ -7,7 +7,7 @@ import pytest
 from cuco_ray import config
 from cuco_ray.store import folder
 from tests.actors import standin
-from tests.llm.test_mailbox import answer
+from tests.llm.test_folder import answer
 
 SCRIPT = Path(__file__).parents[3] / "benchmarks" / "ablations.py"
 
