@@ -80,7 +80,7 @@ class LlmServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.respond, self.models, self.context, self.key, self.delay = respond, models, context, key, delay
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.requests = []
+        self.requests, self.headers = [], []
         self.closed = False
 
     def __enter__(self):
@@ -137,6 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.closed:  # a kept-alive connection outlives the listening socket
             self.close_connection = True
             return
+        self.server.headers.append(dict(self.headers))
         response = self.server.answer(self.path, self.headers.get("Authorization"), json.loads(data or "{}"))
         body = (response.body if isinstance(response.body, str) else json.dumps(response.body)).encode()
         self.send_response(response.status)

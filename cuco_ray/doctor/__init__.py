@@ -26,7 +26,7 @@ def diagnose(
     cuda = machine.cuda(needed=bool(gpus) and not cluster)
     checks = [machine.ray(), machine.cache_folder(), machine.compiler()]
     if all(check.status == "ok" for check in checks):
-        checks.append(probes.simulator())
+        checks += [machine.sandbox(settings.sandbox), probes.simulator(settings)]
     checks += [*machine.gpus(gpus), *cuda]
     if cluster or (gpus and all(check.status != "failed" for check in checks)):
         checks += probes.device_api(settings, address)

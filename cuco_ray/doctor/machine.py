@@ -1,5 +1,6 @@
 """What is installed on this machine."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
@@ -14,6 +15,7 @@ from cuco_ray.backends import cache, process
 from cuco_ray.backends.cuda import devices, toolchain
 from cuco_ray.doctor.check import Check
 from cuco_ray.errors import SetupError
+from cuco_ray.model.settings.sandbox import SandboxSettings
 
 _INSTALL_CUDA = "In the checkout: make setup EXTRAS=cuda, or pip install '.[cuda]'."
 
@@ -44,13 +46,27 @@ def cache_folder() -> Check:
 
 def _version(program: str) -> str | None:
     path = shutil.which(program)
-    return path and process.run([path, "--version"], seconds=30).output.partition("\n")[0]
+    with contextlib.suppress(SetupError):  # no compiler or no cache, which have checks of their own
+        return path and process.run([path, "--version"], seconds=30).output.partition("\n")[0]
+    return path
 
 
 def compiler() -> Check:
     if version := _version("g++"):
         return Check(name="compiler", status="ok", detail=version)
     return Check(name="compiler", status="failed", detail="no g++ on the PATH", cure="Install it: apt install g++")
+
+
+def sandbox(settings: SandboxSettings) -> Check:
+    if not settings.enabled:
+        return Check(
+            name="sandbox", status="absent", detail="turned off", cure="Remove sandbox.enabled from the config."
+        )
+    try:
+        process.require(settings)
+    except SetupError as error:  # runs without a model still work
+        return Check(name="sandbox", status="absent", detail=str(process.means()), cure=str(error))
+    return Check(name="sandbox", status="ok", detail=str(process.means()))
 
 
 def mpi() -> Check:

@@ -15,6 +15,7 @@ from pathlib import Path
 from cuco_ray.backends import sandbox
 from cuco_ray.backends.process import Child
 from cuco_ray.errors import SetupError
+from cuco_ray.llm.replies import Source
 from cuco_ray.llm.servers import Servers
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
@@ -39,11 +40,12 @@ def serve_arguments(settings: LlmSettings, port: int) -> list[str]:
     return ["serve", settings.target, *sizes, "--enable-prefix-caching", *settings.vllm.args, *address]
 
 
-class ManagedVllm:
+class ManagedVllm(Source):
     def __init__(self, settings: LlmSettings) -> None:
+        super().__init__(settings)
         with socket.create_server((_HOST, 0)) as probe:
             self._port: int = probe.getsockname()[1]
-        self._settings, self._key = settings, secrets.token_urlsafe()
+        self._key = secrets.token_urlsafe()
         client_settings = settings.model_copy(update={"url": (f"http://{_HOST}:{self._port}/v1",)})
         self._client = Servers(client_settings, key=self._key, revive=self._revive)
         self._process: Child | None = None
@@ -73,27 +75,33 @@ class ManagedVllm:
             await asyncio.to_thread(self._stop)
             await self._launch()
 
-    async def _launch(self) -> None:
-        program, *prefix = self._settings.vllm.command
+    async def check(self) -> str:
+        return f"{self._program()}, which a run will start"  # that takes many minutes
+
+    def _program(self) -> str:
+        program = self.settings.vllm.command[0]
         found = shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent)
         if not found:
             raise SetupError(f"Cannot find {program!r}. Install cuco-ray[vllm] on this node, or set llm.vllm.command.")
+        return found
+
+    async def _launch(self) -> None:
         own = {"VLLM_API_KEY": self._key, "VLLM_HOST_IP": _HOST, "VLLM_NO_USAGE_STATS": "1"}
-        command = [found, *prefix, *serve_arguments(self._settings, self._port)]
+        command = [self._program(), *self.settings.vllm.command[1:], *serve_arguments(self.settings, self._port)]
         listed = sandbox.environment() | {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name)}
         # SIGTERM lets it free its shared memory.
         self._process = server = Child(command, inherited=listed, env=own, grace_seconds=_STOP_SECONDS)
-        deadline = time.monotonic() + self._settings.vllm.start_seconds
+        deadline = time.monotonic() + self.settings.vllm.start_seconds
         while not server.has_ended() and time.monotonic() < deadline:
             if await asyncio.to_thread(self._healthy):
                 return
             await asyncio.sleep(0.1)
         code, tail = server.stop().code, server.tail(3000).replace(self._key, "[key]")
         self._stop()
-        late = f"is not ready after {self._settings.vllm.start_seconds:g} s (llm.vllm.start_seconds)"
+        late = f"is not ready after {self.settings.vllm.start_seconds:g} s (llm.vllm.start_seconds)"
         outcome = late if code is None else f"exited with status {code}"
         raise SetupError(
-            f"vLLM {outcome}. Check the model's name ({self._settings.target}), llm.vllm.gpus and llm.vllm.args. "
+            f"vLLM {outcome}. Check the model's name ({self.settings.target}), llm.vllm.gpus and llm.vllm.args. "
             f"Its output ends:\n{tail}"
         )
 

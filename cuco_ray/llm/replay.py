@@ -1,20 +1,20 @@
 """A recorded run's plans and replies, again: the same kernels come out, and are judged afresh."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-
 from cuco_ray.errors import InputError
+from cuco_ray.llm.replies import Source
 from cuco_ray.model.plan import Plan
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.search.protocols import Prompt, PromptRefused, Reply
+from cuco_ray.store import folder
 
-Recording = Sequence[tuple[Plan, Mapping[str, Reply]]]  # each plan, with its replies by purpose
 
-
-class Replay:
-    def __init__(self, recording: Recording, settings: LlmSettings) -> None:
+class Replay(Source):
+    def __init__(self, settings: LlmSettings) -> None:
+        super().__init__(settings)
         self._path = settings.target
+        with folder.read(self._path) as run:
+            recording = [(plan, {one.purpose: one for one in run.exchanges(plan.id)}) for plan in run.plans()]
         # Candidates get new ids, and two tasks may be equal, so each task gains a first line that names its replies.
         answered = {_label(plan): (plan, replies) for plan, replies in recording if plan.operator in replies}
         self._script = tuple(plan.model_copy(update={"task": f"{k}\n{plan.task}"}) for k, (plan, _) in answered.items())
@@ -33,11 +33,15 @@ class Replay:
         reply = self._replies.get(label, {}).get(prompt.purpose)
         if reply is None:
             raise PromptRefused(f"{self._path} has no reply to this {prompt.purpose} prompt")
-        return dataclasses.replace(reply, cost=0.0, seconds=0.0)
+        return Reply(reply.reply, reply.model, reply.truncated, reply.prompt_tokens, reply.reply_tokens)
 
-    async def close(self) -> None:
-        pass
+    async def check(self) -> str:
+        await self.start()
+        return f"{len(self._script)} recorded replies in {self._path}"
 
 
 def _label(plan: Plan) -> str:
     return f"(A replay of candidate {plan.id}.)"
+
+
+Recording = list

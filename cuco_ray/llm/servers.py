@@ -1,15 +1,16 @@
 """Replies from OpenAI-compatible servers: spread over replicas, retried, and adapted to what each model accepts."""
 
 import asyncio
-import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
+import tenacity
+
 from cuco_ray.errors import SetupError
-from cuco_ray.llm.replica import Rejected, Replica, Unavailable, Unreachable
-from cuco_ray.llm.replies import make_reply
+from cuco_ray.llm.replica import KeyRefused, Rejected, Replica, Unavailable, Unreachable
+from cuco_ray.llm.replies import Source, concluded, make_reply
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.reading.text import suggestion
@@ -29,16 +30,14 @@ _OPTIONAL = {  # what a request can do without, and how servers name it
 }
 
 
-class Servers:
+class Servers(Source):
     def __init__(
         self, settings: LlmSettings, *, key: str | None = None, revive: Callable[[], Awaitable[None]] | None = None
     ) -> None:
         """`revive` is awaited after each failure, and may restart the server."""
-        key = os.environ.get(settings.api_key_env, "").strip() if key is None else key
-        if not (key.isascii() and key.isprintable()):
-            raise SetupError(f"${settings.api_key_env} holds characters that no API key has. Set it again.")
-        self._settings, self._revive = settings, revive
-        self._replicas = [Replica(url, key, settings) for url in settings.url]
+        super().__init__(settings)
+        self._revive = revive
+        self._replicas = [Replica(url, settings, key) for url in settings.url]
         self._serving: dict[str, list[Replica]] = {}
         self._omitted: dict[str, set[str]] = {}
         self._answered: set[str] = set()
@@ -47,25 +46,27 @@ class Servers:
         cards = [await self._cards(replica) for replica in self._replicas]
         listed = list(dict.fromkeys(name for card in cards for name in card))
         names = ", ".join(listed[:12]) + (", ..." if len(listed) > 12 else "")
-        if not self._settings.model and len(listed) > 1:
+        if not self.settings.model and len(listed) > 1:
             raise SetupError(f"{self._replicas[0].url} serves {names}. Choose with --model (llm.model).")
         contexts = []
-        for model in self._settings.model or listed:
+        for model in self.settings.model or listed:
             found = [(replica, _card_for(model, card)) for replica, card in zip(self._replicas, cards, strict=True)]
+            if all(card is None for _, card in found):  # some servers list only a few of their models
+                found = [(replica, {}) for replica in self._replicas if await self._knows(replica, model)]
             self._serving[model] = [replica for replica, card in found if card is not None]
             if not self._serving[model]:
                 hint = suggestion(model, listed)
                 raise SetupError(
                     f"{self._replicas[0].url} has no model {model!r}. {hint} Set --model to one of: {names}"
                 )
-            self._omitted[model] = {"max_completion_tokens", *self._settings.omit}
+            self._omitted[model] = {"max_completion_tokens", *self.settings.omit}
             contexts += [_context(card) for _, card in found if card is not None]
-        context = self._settings.context_tokens or min(contexts)
+        context = self.settings.context_tokens or min(contexts)
         return Served(
             models=tuple(self._serving),
             context_tokens=context,
-            reply_tokens=min(self._settings.max_tokens, context // 3),
-            structured=self._settings.declare == "structured",
+            reply_tokens=min(self.settings.max_tokens, context // 3),
+            structured=self.settings.declare == "structured",
         )
 
     async def complete(self, prompt: Prompt) -> Reply:
@@ -89,10 +90,14 @@ class Servers:
     async def _cards(self, replica: Replica) -> dict[str, dict[str, Any]]:
         try:
             return await self._patiently([replica], Replica.models, starting=True)
+        except KeyRefused as refusal:  # a restricted key may still get completions
+            if not self.settings.model:
+                raise SetupError(f"{refusal}\nIf the key may not list models, name one with --model.") from None
+            said = str(refusal)
         except Rejected as rejection:
             said = f"{replica.url}/models answered {rejection.status}: {rejection.message}"
         # Some gateways list no models, and can only be asked whether they know the named ones.
-        if known := [model for model in self._settings.model if await self._knows(replica, model)]:
+        if known := [model for model in self.settings.model if await self._knows(replica, model)]:
             return {model: {"id": model} for model in known}
         raise SetupError(f"{said}\n{_URL_CURE} If it lists no models, name one that it has with --model.")
 
@@ -107,40 +112,49 @@ class Servers:
     async def _patiently(
         self, replicas: Sequence[Replica], send: Callable[[Replica], Awaitable[T]], *, starting: bool = False
     ) -> T:
-        deadline = None
-        while True:
+        first_failure = None
+
+        async def attempt() -> T:
+            nonlocal first_failure
+            while (pause := min(one.paused_until for one in replicas) - time.monotonic()) > 0:
+                await asyncio.sleep(min(pause, 1))  # another replica may recover first
             now = time.monotonic()
-            replica = min(replicas, key=lambda one: (max(one.paused_until, now), one.in_flight))
-            if replica.paused_until > now:
-                await asyncio.sleep(min(replica.paused_until - now, 1))  # another replica may recover first
-                continue
             try:
-                return await send(replica)
+                return await send(min(replicas, key=lambda one: (max(one.paused_until, now), one.in_flight)))
             except Unavailable as failure:
                 if starting and isinstance(failure, Unreachable):
                     raise SetupError(f"{failure}\n{_URL_CURE}") from None
                 if self._revive and not starting:
                     await self._revive()
-                deadline = deadline or time.monotonic() + self._settings.retry_seconds
-                if min(one.paused_until for one in replicas) > deadline:
-                    raise SetupError(
-                        f"{failure}\nGiving up after {self._settings.retry_seconds:g} s (llm.retry_seconds). "
-                        "Resume the run once the server works."
-                    ) from None
+                first_failure = first_failure or time.monotonic()
+                raise
+
+        def is_over(_: object) -> bool:
+            return min(one.paused_until for one in replicas) > (first_failure or 0) + self.settings.retry_seconds
+
+        try:
+            return await tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_exception_type(Unavailable), stop=is_over, reraise=True
+            )(attempt)
+        except Unavailable as failure:
+            raise SetupError(
+                f"{failure}\nGiving up after {self.settings.retry_seconds:g} s (llm.retry_seconds). "
+                "Resume the run once the server works."
+            ) from None
 
     def _body(self, prompt: Prompt, model: str) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": model,
             "messages": list(prompt.messages),
             "temperature": prompt.temperature,
-            "top_p": self._settings.top_p,
-            "max_tokens": self._settings.max_tokens,
-            "max_completion_tokens": self._settings.max_tokens,
+            "top_p": self.settings.top_p,
+            "max_tokens": self.settings.max_tokens,
+            "max_completion_tokens": self.settings.max_tokens,
         }
         if prompt.schema:
             schema = {"name": prompt.purpose, "strict": True, "schema": prompt.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        return {name: value for name, value in (body | self._settings.extra_body).items() if value is not None}
+        return {name: value for name, value in (body | self.settings.extra_body).items() if value is not None}
 
     def _adapt(self, model: str, body: dict[str, Any], sent: dict[str, Any], rejection: Rejected) -> None:
         """Make the next request a different one, or raise."""
@@ -168,16 +182,21 @@ class Servers:
     def _reply(self, prompt: Prompt, model: str, answer: dict[str, Any], seconds: float) -> Reply:
         choice = answer["choices"][0]
         message, usage = _object(choice.get("message")), _object(answer.get("usage"))
-        texts = (_text(message.get(field)) for field in ("content", "reasoning", "reasoning_content"))
-        prompt_tokens, reply_tokens = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        text, truncated = _text(message.get("content")), choice.get("finish_reason") == "length"
+        if not text.strip() and not truncated:
+            text = concluded(_text(message.get("reasoning")) or _text(message.get("reasoning_content")))
+        counts = {name: count for name, count in usage.items() if isinstance(count, int)}
+        prompt_tokens, reply_tokens = counts.get("prompt_tokens"), counts.get("completion_tokens")
+        if prompt_tokens is not None and "total_tokens" in counts:  # only Gemini's total has its thinking
+            reply_tokens = max(reply_tokens or 0, counts["total_tokens"] - prompt_tokens)
         return make_reply(
-            self._settings,
+            self.settings,
             prompt,
             model,
-            next((text for text in texts if text.strip()), ""),
-            truncated=choice.get("finish_reason") == "length",
-            prompt_tokens=prompt_tokens if isinstance(prompt_tokens, int) else None,
-            reply_tokens=reply_tokens if isinstance(reply_tokens, int) else None,
+            text,
+            truncated=truncated,
+            prompt_tokens=prompt_tokens,
+            reply_tokens=reply_tokens,
             seconds=seconds,
         )
 

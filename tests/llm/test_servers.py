@@ -1,18 +1,22 @@
 import asyncio
+import contextlib
 import email.utils
+import socket
+import threading
 import time
 
 import pytest
 from pydantic import ValidationError
 
 from cuco_ray.errors import SetupError
-from cuco_ray.llm import open_source
+from cuco_ray.llm import open_source, replica
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.search.protocols import Prompt, PromptRefused
 from tests.llm_server import LlmServer, Response, completion, edit, error
 from tests.search.slow_path.world import World
 
 PROMPT = Prompt("diff", ({"role": "user", "content": "hello"},), temperature=0.5)
+DRAFT, FINAL, FENCE = edit("a", "draft"), edit("a", "final"), "```cuda\nint wait;\n```\n"
 
 
 def use(work, url, **settings):
@@ -48,8 +52,18 @@ def test_a_reply_is_counted_and_priced():
 @pytest.mark.parametrize(
     ("response", "text", "truncated"),
     [
-        (completion(None, reasoning="answer"), "answer", False),
-        (completion(None, reasoning_content="answer"), "answer", False),
+        (completion(None, reasoning=f"Let me see.\n{FINAL}"), FINAL, False),
+        (completion("", reasoning_content=f"{DRAFT}Wait, no.\n{FINAL}It overlaps."), f"{FINAL}It overlaps.", False),
+        (
+            completion(None, reasoning=f"{FINAL}Then the wait for rank 0.\n{FENCE}"),
+            f"{FINAL}Then the wait for rank 0.\n{FENCE}",
+            False,
+        ),
+        (completion(None, reasoning='So:\n{"idea": "a"}'), '{"idea": "a"}', False),
+        (completion(None, reasoning=f"{DRAFT}Hmm, but that would race."), "", False),
+        (completion(None, reasoning=f"{FENCE}Is the flag reset?"), "", False),
+        (completion(None, reasoning=f"{FENCE}Now the second rank must"), "", False),
+        (completion(None, "length", reasoning=DRAFT), "", True),
         (completion("answer", reasoning="thoughts"), "answer", False),
         (completion([{"type": "text", "text": "answer"}]), "answer", False),
         (completion(f"Perhaps\n{edit('a', 'draft')}</think>answer"), "answer", False),
@@ -183,7 +197,7 @@ def test_a_wrong_url_key_or_model_fails_at_the_start_with_the_cure(monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", "a-wrong-key")
         assert "$OPENAI_API_KEY was refused" in start(server.url)
     assert "Start the server" in start(server.url)
-    assert server.requests == []
+    assert [request["max_tokens"] for request in server.requests] == [1]
 
 
 def test_a_gateway_without_a_list_of_models_is_asked_for_the_named_one():
@@ -219,3 +233,93 @@ def test_a_request_that_can_never_work_stops_the_run_and_hides_the_key(monkeypat
 def test_settings_that_cannot_work_are_refused(settings, words):
     with pytest.raises(ValidationError, match=words):
         LlmSettings(**settings)
+
+
+def test_the_default_key_and_account_go_only_to_this_machine_and_a_401_says_so(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "the-right-key")
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-mine")
+    with LlmServer(in_turn("hi"), key="the-right-key") as server:
+        ask(server.url)
+        assert "org-mine" in str(server.headers)
+        server.headers.clear()
+        monkeypatch.setattr(replica, "_is_this_machine", lambda url: False)  # as if it stood elsewhere
+        monkeypatch.setenv("no_proxy", "*")
+        with pytest.raises(SetupError, match=r"(?s)401.*No key was sent.*llm.api_key_env"):
+            ask(server.url)
+        assert "the-right-key" not in str(server.headers)
+        assert ask(server.url, api_key_env="OPENAI_API_KEY").text == "hi"
+        assert "org-mine" not in str(server.headers)
+
+
+@pytest.mark.parametrize(
+    ("url", "trusted"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("http://localhost:8000", True),
+        ("http://[::1]:8000", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://notapi.openai.com/v1", False),
+        ("http://127.0.0.1.example/v1", False),
+    ],
+)
+def test_who_gets_the_default_key(url, trusted):
+    assert (replica._is_openai(url) or replica._is_this_machine(url)) == trusted
+
+
+@pytest.mark.parametrize("listing", [Response("", 401), Response("", 403), Response({"data": [{"id": "another"}]})])
+def test_a_model_that_answers_need_not_be_listed(listing):
+    class Restricted(LlmServer):
+        def answer(self, path, *rest):
+            return listing if path.endswith("/models") else super().answer(path, *rest)
+
+    with Restricted(in_turn("hi")) as server:
+        assert ask(server.url, model="test-model").text == "hi"
+
+
+@pytest.mark.parametrize(
+    ("body", "cure"),
+    [
+        ({"error": {"type": "invalid_request_error", "message": "Your credit balance is too low."}}, "Add credit"),
+        ({"error": {"code": "billing_hard_limit_reached", "message": "Limit reached"}}, "Add credit"),
+        ([{"error": {"code": 400, "message": "API key expired. Please renew the API key."}}], "api_key_env"),
+    ],
+)
+def test_an_account_that_stops_working_stops_the_run(body, cure):
+    with LlmServer(in_turn("hi", Response(body, 400))) as server, pytest.raises(SetupError, match=cure):
+        ask(server.url, times=2)
+
+
+def test_thinking_that_only_the_total_holds_is_counted():
+    response = completion("hi")
+    response.body["usage"]["total_tokens"] = 5000
+    with LlmServer(in_turn(response)) as server:
+        assert ask(server.url).reply_tokens == 4000
+
+
+@pytest.mark.parametrize("megabytes", [2, 40])
+def test_a_huge_reply_is_refused(megabytes):
+    with LlmServer(in_turn("a" * (megabytes << 20))) as server, pytest.raises(PromptRefused, match="limit of 1 MiB"):
+        ask(server.url)
+
+
+@pytest.mark.timeout(30)
+def test_the_deadline_is_for_the_whole_reply():
+    def trickle(listener):
+        with listener.accept()[0] as client, contextlib.suppress(OSError):
+            client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n")
+            for _ in range(999):
+                client.sendall(b" ")
+                time.sleep(0.05)
+
+    async def chat(port):
+        server = replica.Replica(f"http://127.0.0.1:{port}", LlmSettings(reply_seconds=0.5))
+        try:
+            await server.chat({"model": "m"})
+        finally:
+            await server.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=trickle, args=(listener,), daemon=True).start()
+        with pytest.raises(replica.Unreachable, match="in time"):
+            asyncio.run(chat(listener.getsockname()[1]))

@@ -1,18 +1,40 @@
 """The `llm` section: where replies come from."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
 from cuco_ray.model.base import Record
 
-Kind = Literal["none", "http", "vllm", "dir", "replay"]
-
 DEFAULT_VLLM_MODEL = "openai/gpt-oss-120b"
 
-_FORMS = "http://HOST:PORT/v1, vllm:MODEL, dir:PATH or replay:PATH"
+
+class Scheme(NamedTuple):
+    """A source of replies, as the start of `llm.url` names it."""
+
+    source: str  # its class, which takes the settings
+    form: str = ""  # for messages
+    is_path: bool = False  # so it may hold commas, and is relative to the current folder
+    on_gpus: bool = False  # it runs in an actor that reserves `vllm.gpus`
+    by_hand: bool = False  # replies come between runs
+
+
+SCHEMES = {
+    "http": Scheme("cuco_ray.llm.servers:Servers", "http://HOST:PORT/v1"),
+    "https": Scheme("cuco_ray.llm.servers:Servers"),
+    "vllm": Scheme("cuco_ray.llm.managed:ManagedVllm", "vllm:MODEL", on_gpus=True),
+    "dir": Scheme("cuco_ray.llm.folder:ReplyFolder", "dir:PATH", is_path=True, by_hand=True),
+    "replay": Scheme("cuco_ray.llm.replay:Replay", "replay:PATH", is_path=True),
+}
+
+_FORMS = " or ".join(scheme.form for scheme in SCHEMES.values() if scheme.form)
+_NONE = Scheme("")
+
+
+def _scheme(url: str) -> Scheme:
+    return SCHEMES.get(url.partition(":")[0], _NONE)
 
 
 class Price(Record):
@@ -30,8 +52,10 @@ class VllmSettings(Record):
 class LlmSettings(Record):
     url: tuple[str, ...] = Field((), description=f"{_FORMS}; several http URLs are replicas; none: tune knobs only")
     model: tuple[str, ...] = Field((), description="model names, among which a bandit chooses; none: the one served")
-    api_key_env: str = Field(
-        "OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="the environment variable that holds the key"
+    api_key_env: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z_][A-Za-z0-9_]*$",
+        description="the variable that holds the key; none: OPENAI_API_KEY, for OpenAI and this machine only",
     )
     prices: dict[str, Price] = Field({}, description="by model name, for the cost budget")
     max_tokens: int = Field(16384, ge=16, description="longest reply, thinking included; cut to fit the context")
@@ -44,9 +68,9 @@ class LlmSettings(Record):
     declare: Literal["structured", "inline"] = Field(
         "structured", description="the directive comes from a request of its own, or at the top of the code's reply"
     )
-    reply_seconds: float = Field(900, gt=0, description="longest wait for one reply")
+    reply_seconds: float = Field(900, gt=0, description="deadline for the whole of one reply")
     retry_seconds: float = Field(600, ge=0, description="how long the servers may keep failing before the run stops")
-    batch: int = Field(8, ge=1, le=1024, description="prompts that a mailbox gets in each round")
+    batch: int = Field(8, ge=1, le=1024, description="prompts that a reply folder gets in each round")
     vllm: VllmSettings = Field(VllmSettings(), description="the server that vllm:MODEL starts")
 
     @field_validator("url", "model", mode="before")
@@ -57,9 +81,7 @@ class LlmSettings(Record):
             value = [value or ""]
         if not isinstance(value, list | tuple) or not all(isinstance(text, str) for text in value):
             return value
-        items = (
-            item for text in value for item in ([text] if text.startswith(("dir:", "replay:")) else text.split(","))
-        )
+        items = (item for text in value for item in ([text] if _scheme(text).is_path else text.split(",")))
         return tuple(dict.fromkeys(item.strip() for item in items if item.strip()))
 
     @field_validator("url")
@@ -73,7 +95,7 @@ class LlmSettings(Record):
                     raise ValueError("a URL is saved with the run: put the key in the variable that api_key_env names")
                 if not parts.hostname or parts.port == 0:
                     raise ValueError(f"{url!r} names no server; write http://HOST:PORT/v1")
-            elif scheme != "vllm" and not (scheme in ("dir", "replay") and rest):
+            elif scheme not in SCHEMES or (SCHEMES[scheme].is_path and not rest):
                 raise ValueError(f"{url!r} must be {_FORMS}")
             elif len(urls) > 1:
                 raise ValueError("only http URLs can be combined")
@@ -93,9 +115,12 @@ class LlmSettings(Record):
         return self
 
     @property
-    def kind(self) -> Kind:
-        kinds: dict[str, Kind] = {"vllm": "vllm", "dir": "dir", "replay": "replay"}
-        return kinds.get(self.url[0].partition(":")[0], "http") if self.url else "none"
+    def scheme(self) -> Scheme:
+        return _scheme(self.url[0]) if self.url else _NONE
+
+    @property
+    def kind(self) -> str:
+        return self.url[0].partition(":")[0].removesuffix("s") if self.url else "none"
 
     @property
     def target(self) -> str:

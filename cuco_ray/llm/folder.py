@@ -3,21 +3,20 @@
 import os
 from pathlib import Path
 
-from cuco_ray.errors import SetupError
-from cuco_ray.llm.replies import make_reply
+from cuco_ray.errors import InputError, SetupError
+from cuco_ray.llm.replies import MAX_REPLY_BYTES, Source, make_reply
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.reading.text import read_text
 from cuco_ray.search.protocols import Prompt, Reply, ReplyPending
 
-MAX_REPLY_BYTES = 1 << 20
-
 _CONTEXT_TOKENS = 128_000
 
 
-class Mailbox:
-    def __init__(self, folder: Path, settings: LlmSettings) -> None:
-        self._folder, self._settings = folder, settings
+class ReplyFolder(Source):
+    def __init__(self, settings: LlmSettings) -> None:
+        super().__init__(settings)
+        self._folder = Path(settings.target).expanduser().absolute()
         self._models = settings.model or ("mailbox",)
 
     async def start(self) -> Served:
@@ -27,12 +26,12 @@ class Mailbox:
             raise self._unusable(error.strerror) from None
         if not os.access(self._folder, os.W_OK):
             raise self._unusable("it is read-only")
-        context = self._settings.context_tokens or _CONTEXT_TOKENS
+        context = self.settings.context_tokens or _CONTEXT_TOKENS
         return Served(
             models=self._models,
             context_tokens=context,
-            reply_tokens=min(self._settings.max_tokens, context // 3),
-            batch=self._settings.batch,
+            reply_tokens=min(self.settings.max_tokens, context // 3),
+            batch=self.settings.batch,
         )
 
     async def complete(self, prompt: Prompt) -> Reply:
@@ -40,7 +39,10 @@ class Mailbox:
         name = f"{prompt.candidate or 0:05d}-{prompt.purpose}-{prompt.digest[:8]}"
         answer = self._folder / f"{name}.reply.md"
         if answer.exists() and (text := read_text(answer, MAX_REPLY_BYTES)).strip():
-            return make_reply(self._settings, prompt, prompt.model or self._models[0], text)
+            return make_reply(self.settings, prompt, prompt.model or self._models[0], text)
+        for path in self._folder.glob(f"{name}*"):
+            if path != answer and not path.name.endswith((".prompt.md", "~")):
+                raise InputError(f"{path} looks like a reply. Rename it to {answer.name}, then resume the run.")
 
         question, draft = self._folder / f"{name}.prompt.md", self._folder / f".{name}.draft"
         try:
@@ -50,11 +52,13 @@ class Mailbox:
             raise self._unusable(error.strerror) from None
         raise ReplyPending(f"{answer} is not there yet")
 
-    async def close(self) -> None:
-        pass
+    async def check(self) -> str:
+        return f"the folder {self._folder}, which a run will write to"
 
     def _unusable(self, reason: str | None) -> SetupError:
-        return SetupError(f"Cannot write to the mailbox {self._folder}: {reason}. Give --llm dir:PATH another folder.")
+        return SetupError(
+            f"Cannot write to the reply folder {self._folder}: {reason}. Give --llm dir:PATH another folder."
+        )
 
 
 def _as_one_text(prompt: Prompt) -> str:

@@ -1,17 +1,19 @@
 import asyncio
+from pathlib import Path
 
 import pytest
 
 from cuco_ray.errors import InputError, SetupError
-from cuco_ray.llm import open_source
-from cuco_ray.model.settings.llm import LlmSettings
+from cuco_ray.llm import Source, open_source
+from cuco_ray.model.settings.llm import SCHEMES, LlmSettings, Scheme
 from cuco_ray.search.protocols import Prompt, Reply, ReplyPending
+from cuco_ray.store import folder as store
 from tests.llm_server import harmless_edit
-from tests.search.slow_path.world import Scripted, World
+from tests.search.slow_path.world import SERVED, World
 
 
-def opened(url, **arguments):
-    source = open_source(LlmSettings(url=url), **arguments)
+def opened(url):
+    source = open_source(LlmSettings(url=url))
     return {"llm": source, "served": asyncio.run(source.start())}
 
 
@@ -81,21 +83,37 @@ def test_a_mailbox_that_cannot_be_made_fails_at_the_start(tmp_path):
         opened(f"dir:{tmp_path / 'file'}")
 
 
+def test_a_reply_under_another_name_is_pointed_out_and_a_huge_one_refused(tmp_path):
+    folder, prompt = opened(f"dir:{tmp_path}")["llm"], Prompt("diff", ({"role": "user", "content": "one"},))
+    with pytest.raises(ReplyPending):
+        asyncio.run(folder.complete(prompt))
+    reply = reply_to(unanswered(tmp_path)[0])
+    Path(f"{reply}.txt").write_text("a" * (2 << 20))
+    with pytest.raises(InputError, match=r"reply\.md\.txt looks like a reply"):
+        asyncio.run(folder.complete(prompt))
+    Path(f"{reply}.txt").rename(reply)
+    with pytest.raises(InputError, match="limit of 1024 KiB"):
+        asyncio.run(folder.complete(prompt))
+
+
 def test_a_replay_gives_the_same_kernels_whatever_the_seed_and_the_islands():
-    replies = {}
-
-    def record(prompt):
-        text = harmless_edit(prompt.messages[-1]["content"])
-        replies[prompt.candidate] = {prompt.purpose: Reply(text, cost=1)}
-        return text
-
-    def written(world):
-        return sorted(child.source for child in world.children if child.origin == "llm")
-
-    original = World(llm=Scripted(record), candidates=30).run()
-    recording = [(plan, replies.get(plan.id, {})) for plan in original.plans]
-    replay = World(**opened("replay:runs/old", recording=recording), seed=5, islands=3, in_flight=4).run(12)
+    recorded = Path(__file__).parents[2] / "examples/replay/run"
+    replay = World(**opened(f"replay:{recorded}"), seed=5, islands=3, in_flight=4, tuning_trials=0).run(12)
     replay.rebuild()
-    assert written(replay.run()) == written(original)
-    with pytest.raises(InputError, match="no replies"):
-        opened("replay:runs/old")
+    with store.read(recorded) as run:
+        written = sorted(trial.candidate.source for trial in run.trials() if trial.candidate.origin == "llm")
+    assert sorted(child.source for child in replay.run().children if child.origin == "llm") == written
+
+
+class Echo(Source):
+    async def start(self):
+        return SERVED
+
+    async def complete(self, prompt):
+        return Reply(harmless_edit(prompt.messages[-1]["content"]), self.settings.target)
+
+
+def test_a_new_source_is_a_class_and_a_row(monkeypatch):
+    monkeypatch.setitem(SCHEMES, "echo", Scheme(f"{__name__}:Echo"))
+    world = World(**opened("echo:mine"), candidates=6).run()
+    assert [verdict.ok for child, verdict in world.rows if child.origin == "llm"] == [True] * 4
