@@ -56,13 +56,11 @@ def build(job: Job, hardware: Hardware, source: str) -> Build | Verdict:
         return stop(built)
 
     if backend.wants_simulator:
-        from cuco_ray.backends import sim
-
-        start = time.monotonic()
-        finding = sim.screen(job, hardware, source)
-        seconds["simulate"] = time.monotonic() - start
-        if finding:
-            return stop(finding)
+        found = _simulate(job, hardware, source, "quick", seconds)
+        if found.cause == "setup":
+            raise SetupError(f"{found.message} To go on without a race check, set judge.simulate: false.")
+        if found.status == "rejected" or found.cause == "unsupported":  # it could never win
+            return stop(found)
     return dataclasses.replace(built, seconds=seconds)
 
 
@@ -83,18 +81,23 @@ def needs_confirming(job: Job, verdict: Verdict) -> bool:
 
 def confirm(job: Job, hardware: Hardware, source: str, verdict: Verdict) -> Verdict:
     """The simulator's part of a GPU's full check. It comes last, since only the GPU can tell a would-be champion."""
-    from cuco_ray.backends import sim
+    seconds = dict(verdict.seconds)
+    found = _simulate(job, hardware, source, "full", seconds)
+    if not found.ok:
+        facts = verdict.model_dump(include={"source_hash", "depth", "topology", "judge_version"})
+        return found.model_copy(update=facts | {"seconds": seconds})
+    return verdict.model_copy(
+        update={"checks": verdict.checks + found.checks, "seconds": seconds, "verified": found.verified}
+    )
+
+
+def _simulate(job: Job, hardware: Hardware, source: str, depth: Depth, seconds: dict[str, float]) -> Verdict:
+    from cuco_ray.backends.sim.evaluator import race_check
 
     start = time.monotonic()
-    result = sim.screen_in_depth(job, hardware, source)
-    seconds = verdict.seconds | {"simulate": verdict.seconds.get("simulate", 0) + time.monotonic() - start}
-    if result.finding:
-        facts = verdict.model_dump(include={"source_hash", "depth", "topology", "judge_version"})
-        return result.finding.verdict("simulate").model_copy(update=facts | {"seconds": seconds})
-    check = f"{result.steps} steps on the simulator" if result.steps else "left out: the simulator, which cannot run it"
-    return verdict.model_copy(
-        update={"checks": (*verdict.checks, check), "seconds": seconds, "verified": result.steps > 0}
-    )
+    found = race_check(job, hardware, source, depth)
+    seconds["simulate"] = seconds.get("simulate", 0) + time.monotonic() - start
+    return found
 
 
 class Cascade:

@@ -127,7 +127,7 @@ def _namespaces(box: Sandbox, means: Means) -> int:
     """They cost milliseconds, so a child gets those that Landlock and seccomp cannot stand in for."""
     if not means.namespaces:
         return 0
-    wanted = 0 if means.landlock else _NEW_MOUNTS
+    wanted = 0 if means.landlock and not (box.gpus and os.geteuid() == 0) else _NEW_MOUNTS  # root could write /proc/sys
     if box.network == "private" or (box.network == "none" and not means.seccomp):
         wanted |= _NEW_NETWORK
     if not box.shares_memory and (box.gpus or means.landlock < 6):
@@ -149,6 +149,7 @@ def _grants(box: Sandbox, program: Path, scratch: Path) -> dict[Path, AccessFS]:
     grants = dict.fromkeys([*readable, *_found(_FOR_GPUS if box.gpus else ())], _READ)
     grants |= dict.fromkeys([Path("/dev/null"), *_found(_GPU_DEVICES if box.gpus else ())], _ON_FILES | _READ)
     if box.gpus:
+        grants[Path("/proc")] |= AccessFS.WRITE_FILE | AccessFS.TRUNCATE  # CUDA gives up if it cannot name its threads
         grants |= {Path("/dev/shm"): _BY_NAME, Path.home() / ".nccl.conf": _READ}
     return {path.absolute(): access for path, access in (grants | {scratch: _ALL}).items() if os.path.exists(path)}  # noqa: PTH110
 

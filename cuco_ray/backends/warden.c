@@ -22,6 +22,7 @@
 #include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -74,6 +75,13 @@ static void enter_namespaces(void) {
   }
 }
 
+// A mount's flags may not be dropped, so they are repeated.
+static int make_read_only(const char* path) {
+  struct statvfs facts;
+  const int kept = ST_NOSUID | ST_NODEV | ST_NOEXEC;
+  return !statvfs(path, &facts) && !mount(0, path, 0, MS_REMOUNT | MS_BIND | MS_RDONLY | (facts.f_flag & kept), 0);
+}
+
 // Where there is no Landlock: a root folder in which only the given paths exist. It is built in the scratch folder.
 static void hide_other_paths(void) {
   const int here = open(".", O_PATH | O_CLOEXEC);
@@ -88,9 +96,7 @@ static void hide_other_paths(void) {
     for (char* slash = inside; (slash = strchr(slash, '/')); *slash++ = '/') *slash = 0, mkdir(inside, 0700);
     S_ISDIR(facts.st_mode) ? mkdir(inside, 0700) : mknod(inside, S_IFREG | 0600, 0);
     must(!mount(source, inside, 0, is_scratch ? MS_BIND : MS_BIND | MS_REC, 0), source);
-    // A flag that the mount had may not be dropped, and adding these two does no harm.
-    const int locked = MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | MS_NODEV;
-    must(*paths[i] == 'w' || !mount(0, inside, 0, locked, 0) || !mount(0, inside, 0, locked | MS_NOEXEC, 0), source);
+    must(*paths[i] == 'w' || make_read_only(inside), source);
   }
   must(!syscall(SYS_pivot_root, ".", ".") && !umount2(".", MNT_DETACH) && !chdir(scratch), "pivot_root");
 }
@@ -105,6 +111,9 @@ static void lower_limit(int resource, rlim_t most) {
 static void confine(void) {
   // The warden keeps its own mounts, for it needs /proc.
   if (namespaces & CLONE_NEWNS) must(!unshare(CLONE_NEWNS) && !mount(0, "/", 0, MS_REC | MS_PRIVATE, 0), "private mounts");
+  const char* settings[] = {"/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs", "/proc/driver", 0};
+  for (const char** path = settings; namespaces & CLONE_NEWNS && *path; ++path)
+    if (!mount(*path, *path, 0, MS_BIND | MS_REC, 0)) must(make_read_only(*path), *path);
   if (namespaces & CLONE_NEWIPC) mount(scratch, "/dev/shm", 0, MS_BIND, 0);
   if (path_count) hide_other_paths();
   lower_limit(RLIMIT_CORE, 0);
