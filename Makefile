@@ -1,7 +1,7 @@
 # make setup    install into .venv
 # make demo     search gemm_allgather: on the GPU if there is one, else on the simulator
 # make test     run the tests; those that need a GPU, nvcc, Chromium or mpirun skip without it
-# make lint     ruff and mypy
+# make lint     ruff, mypy and import-linter
 #
 # EXTRAS names optional dependencies, such as `make setup EXTRAS=nvcc`. With an NVIDIA GPU the default is cuda.
 
@@ -25,13 +25,14 @@ setup: $(INSTALLED)
 demo: setup
 	$(BIN)/cuco-ray run gemm_allgather --candidates 24
 
-test: setup .venv/installed-dev
+test: setup .venv/installed-dev .venv/installed-torch
 	$(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 clean:
 	rm -rf .venv build dist cuco_ray.egg-info

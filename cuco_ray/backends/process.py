@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -169,6 +169,14 @@ def run(
     with Child(command, cwd=cwd, env=env, box=box, cpu_seconds=cpu_seconds, idle_seconds=idle_seconds) as child:
         child.has_ended(seconds)
         return child.stop()
+
+
+@contextlib.contextmanager
+def on_exit(script: str, *arguments: str) -> Iterator[None]:
+    """Run a shell script when the block ends, or when this process is killed in it."""
+    command, quiet = ["sh", "-c", f"read -r _\n{script}", "sh", *arguments], subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+        yield
 
 
 def require(settings: SandboxSettings) -> None:
