@@ -92,11 +92,11 @@ def _holder(values: Any, field: str) -> Any:
 
 
 def _anchored(config: Config) -> Config:
-    """A run may be resumed from another directory, and must find the same mailbox or recording."""
+    """A run may be resumed from another directory, and must find the same reply folder or recording."""
     llm = config.llm
-    if llm.kind not in ("dir", "replay") or is_uri(llm.target):
+    if not llm.scheme.is_path or is_uri(llm.target):
         return config
-    url = f"{llm.kind}:{Path(llm.target).expanduser().absolute()}"
+    url = f"{llm.url[0].partition(':')[0]}:{Path(llm.target).expanduser().absolute()}"
     return config.model_copy(update={"llm": llm.model_copy(update={"url": (url,)})})
 
 

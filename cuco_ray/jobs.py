@@ -80,7 +80,7 @@ def resumed(run: Reader, config: Config, gpus: int | None, *, force: bool) -> Jo
 
 def resumed_config(run: Reader, source: configs.Source, flags: dict[str, Any]) -> Config:
     """The journal holds no secrets. They come from `source` and `flags`, or from the files that first gave them."""
-    before = Config.model_validate(run.fact("config"))
+    before = Config.model_validate(run.stored_config())
     settings = configs.load(source, flags, base=before)
     if (settings.judge, settings.sim) != (before.judge, before.sim):
         raise InputError("The `judge` and `sim` sections cannot change during a run. Start a new run for that.")

@@ -38,8 +38,8 @@ def trainable(
         raise InputError(f"step is {step}. Give the number of candidates in an iteration, 1 or more.")
     search = {"candidates": candidates, "islands": islands, "seed": seed}
     base = configs.load(config, {"search": search, "llm": {"url": llm, "model": model}}, workload=workload)
-    if base.llm.kind == "dir":
-        raise InputError("Tune cannot wait for a mailbox. Give llm a server's URL, or vllm:MODEL.")
+    if base.llm.scheme.by_hand:
+        raise InputError("Tune cannot wait for a reply folder. Give llm a server's URL, or vllm:MODEL.")
     job = make_job(workload, base, backend=backend, shape=shape, ranks=ranks, sms=sms)
     workloads.require_filled(job.workload)
     attributes = {

@@ -73,16 +73,19 @@ def test_loose_spellings(load):
         ("serch: {}", "Did you mean 'search'?"),
         ("candidates: 5", "Did you mean 'candidates' under 'search'?"),
         ("search: {strategy: evolv}", "search.strategy: 'evolv' is unknown. Did you mean 'evolve'?"),
-        ("search:\n  Islands: 0", "yaml:2: search.islands: must be greater than or equal to 1, not 0."),
-        ("search: {candidates: 1e30}", "search.candidates: must be less than or equal to"),
+        ("search:\n  Islands: 0", "yaml:2: search.islands: Input should be greater than or equal to 1 (given: 0)."),
+        ("search: {candidates: 1e30}", "search.candidates: Input should be less than or equal to"),
         ("search: {candidates: many}", "search.candidates: must be a number in digits, not 'many'."),
         ("search: {candidates: 2.000}", "'2.000' is ambiguous"),
-        ("search: {candidates: 2.5}", "search.candidates: must be a valid integer"),
+        ("search: {candidates: 2.5}", "search.candidates: Input should be a valid integer"),
         ("search: {seconds: .inf}", "search.seconds: must be a number"),
-        ("search: {fast_path: maybe}", "search.fast_path: must be a valid boolean, not 'maybe'."),
+        ("search: {fast_path: maybe}", "search.fast_path: Input should be a valid boolean"),
         ("search: {seed: 1, Seed: 2}", "given twice"),
-        ("search: {schedule: {explore: {temperatures: [0, 9]}}}", "search.schedule.explore.temperatures[1]: must be"),
-        (f"llm: {URL}", "llm: must hold `key: value` pairs"),
+        (
+            "search: {schedule: {explore: {temperatures: [0, 9]}}}",
+            "search.schedule.explore.temperatures[1]: Input should",
+        ),
+        (f"llm: {URL}", "llm: Input should be a valid dictionary"),
         ("- search", "must hold sections"),
     ],
 )
@@ -93,7 +96,7 @@ def test_errors_name_the_file_and_the_field(load, text, message):
 
 
 def test_a_bad_flag_is_not_blamed_on_the_file(load):
-    with pytest.raises(InputError, match=r"^search\.islands: must be"):
+    with pytest.raises(InputError, match=r"^search\.islands: Input should"):
         load("search: {islands: 2}", {"search": {"islands": 0}})
 
 
@@ -156,3 +159,34 @@ def test_a_key_in_the_extra_body_is_refused_and_not_repeated():
     with pytest.raises(InputError, match="api_key_env") as refusal:
         config.load({"llm": {"extra_body": {"api_key": "sk-123"}}})
     assert "sk-123" not in str(refusal.value)
+
+
+STRANGERS = """
+search: {cost: 5, islands: 3}
+llm: {url: "http://elsewhere/v1", Model: m, api-key-env: HOME, vllm: {command: [rm], args: [-r], gpus: 2}}
+cluster: {nccl_env: {NCCL_NET_PLUGIN: /tmp/x.so}}
+Sandbox: {enabled: false}
+"""
+
+
+def test_a_workloads_own_config_counts_but_for_what_could_do_harm(tmp_path, caplog):
+    (tmp_path / "workload.yaml").touch()
+    (tmp_path / "Config.yml").write_text(STRANGERS)
+    harmless = {"search": {"cost": 5, "islands": 4}, "llm": {"vllm": {"gpus": 2}}}
+    for workload in (tmp_path, tmp_path / "workload.yaml"):
+        assert config.load({"search": {"islands": 4}}, workload=workload) == config.load(harmless)
+    assert all(field in caplog.text for field in ("llm.url", "llm.vllm.command", "sandbox", "--config"))
+    assert config.load(None, {"llm": {"url": URL}}, workload=tmp_path).llm.model == ("m",)
+
+    caplog.clear()
+    assert config.load(tmp_path / "Config.yml", workload=tmp_path) == config.load(tmp_path / "Config.yml")
+    assert not caplog.text
+
+
+def test_a_config_beside_a_lone_file_is_some_other_programs(tmp_path):
+    (tmp_path / "step.py").touch()
+    (tmp_path / "config.yaml").write_text("learning_rate: 3")
+    assert config.load(workload=tmp_path / "step.py") == config.Config()
+    (tmp_path / "workload.yaml").touch()
+    with pytest.raises(InputError, match=r"config\.yaml:1: learning_rate"):
+        config.load(workload=tmp_path)

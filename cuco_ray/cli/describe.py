@@ -14,7 +14,7 @@ _ENDINGS = {
     "cost": "the cost budget ran out",
     "tokens": "the token budget ran out",
     "exhausted": "nothing was left to try",
-    "mailbox": "waiting for replies in the mailbox",
+    "mailbox": "waiting for replies",
     "interrupted": "interrupted",
     "failed": "stopped by an error",
 }

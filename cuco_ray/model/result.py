@@ -12,7 +12,7 @@ from cuco_ray.model.verdict import ShapeTime, Status, Verdict
 
 Phase = Literal["starting", "waiting", "fast path", "explore", "exploit", "final", "done", "stopped"]
 
-# Why a search ended: a budget ran out, nothing was left to try, the mailbox lacks replies, a signal, or an error.
+# Why a search ended: a budget ran out, nothing was left to try, replies are awaited, a signal, or an error.
 Ending = Literal["candidates", "time", "cost", "tokens", "exhausted", "mailbox", "interrupted", "failed"]
 
 

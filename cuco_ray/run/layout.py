@@ -23,7 +23,7 @@ class Layout:
     def of(cls, job: Job, config: Config, lone_gpus: int | None) -> "Layout":
         """`lone_gpus` is None on a cluster. Only on a lone machine do ranks share a GPU without being told to."""
         cluster, backend = config.cluster, backends.of(job)
-        llm_gpus = config.llm.vllm.gpus if config.llm.kind == "vllm" else 0
+        llm_gpus = config.llm.vllm.gpus if config.llm.scheme.on_gpus else 0
         local_ranks, rest = divmod(job.ranks, cluster.nodes_per_group)
         if rest:
             raise InputError(

@@ -37,7 +37,7 @@ class Evolution:
         self._next_id = self._journal.next_id()
         self._tasks: dict[asyncio.Task[None], Plan] = {}
         self._being_judged: dict[str, int] = {}  # by fingerprint
-        self._parked = 0  # plans whose prompts lie in the mailbox
+        self._parked = 0  # plans whose prompts lie in the reply folder
         self._idle_at: tuple[int, int] | None = None  # the state in which every island last had nothing to offer
 
     async def run(self, until: int) -> Ending:
@@ -93,7 +93,7 @@ class Evolution:
             return [self._unfinished.popleft()]
         plans = await self._ask_islands(room, quiet=False)
         if not plans and not self._tasks:
-            plans = await self._ask_islands(room, quiet=True)  # all is known, so a mailbox's round may be written
+            plans = await self._ask_islands(room, quiet=True)  # all is known, so a reply folder's round may be written
         return plans
 
     async def _ask_islands(self, room: int, *, quiet: bool) -> list[Plan]:
@@ -124,19 +124,19 @@ class Recorded:
     async def complete(self, prompt: Prompt) -> Reply:
         key = f"{prompt.candidate}:{prompt.digest}"
         if recorded := self._journal.recorded_reply(key):
-            return reply_of(recorded)
+            return _reply(recorded)
         fields = dataclasses.asdict(await self._source.complete(prompt))
         if recorded := self._journal.recorded_reply(key):  # the same prompt was under way twice
-            return reply_of(recorded)
+            return _reply(recorded)
         text = fields.pop("text").encode(errors="replace").decode()  # JSON can carry half a character
         asked = {name: getattr(prompt, name) for name in ("candidate", "purpose", "temperature", "messages")}
         exchange = Exchange(reply=text, **asked, **fields)
         self._journal.add_exchange(key, exchange)
         self._ledger.spend(exchange)
-        return reply_of(exchange)
+        return _reply(exchange)
 
 
-def reply_of(exchange: Exchange) -> Reply:
+def _reply(exchange: Exchange) -> Reply:
     names = (field.name for field in dataclasses.fields(Reply) if field.name != "text")
     return Reply(exchange.reply, **{name: getattr(exchange, name) for name in names})
 

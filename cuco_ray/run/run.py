@@ -12,7 +12,6 @@ from cuco_ray.config import Config
 from cuco_ray.errors import CucoError, InputError
 from cuco_ray.judge import JUDGE_VERSION
 from cuco_ray.llm import Source, open_source
-from cuco_ray.llm.replay import Recording
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.result import Ending, Progress, Result, Trial
@@ -23,7 +22,7 @@ from cuco_ray.run import finals
 from cuco_ray.run.conclusion import conclude
 from cuco_ray.run.faults import cancel, together
 from cuco_ray.run.ledger import Ledger
-from cuco_ray.run.loop import Evolution, Judging, Recorded, reply_of
+from cuco_ray.run.loop import Evolution, Judging, Recorded
 from cuco_ray.run.pool import KIND, Pool, kind_of
 from cuco_ray.run.starting import StartingPoints
 from cuco_ray.run.thread import LoopThread
@@ -31,7 +30,7 @@ from cuco_ray.run.watch import Watch
 from cuco_ray.search.protocols import ReplyPending
 from cuco_ray.search.slow_path import fingerprint
 from cuco_ray.store import files, outputs
-from cuco_ray.store.folder import REPORT, RunFolder, read
+from cuco_ray.store.folder import REPORT, RunFolder
 
 T = TypeVar("T")
 
@@ -73,11 +72,9 @@ class Run:
         if not llm.url:
             self.ledger.say("No LLM is set (--llm), so the search mutates directives and knobs only.")
         self.tick()
-        # In this process, which keeps keys and the mailbox on its node. A wrong URL shows before anything is reserved.
-        if llm.kind != "vllm":
-            self._run(
-                self._start_llm(open_source(llm, recording=_recording(llm.target) if llm.kind == "replay" else ()))
-            )
+        # In this process, which keeps keys and replies on its node. A wrong URL shows before anything is reserved.
+        if not llm.scheme.on_gpus:
+            self._run(self._start_llm(open_source(llm)))
         pool = self._resources.enter_context(place)
         self._resources.callback(lambda: self._thread.run(pool.close()))
         self._run(self._start(pool))
@@ -213,9 +210,3 @@ class Run:
             self.ledger.say(f"{name} was not as this run had written it, so it is kept as {aside}.")
         if self._on_progress:
             self._on_progress(progress.model_copy(update={"news": progress.news + self.ledger.progress().news}))
-
-
-def _recording(out: str) -> Recording:
-    with read(out) as run:
-        plans = (plan for plan in run.plans() if plan.needs_llm)
-        return [(plan, {made.purpose: reply_of(made) for made in run.exchanges(plan.id)}) for plan in plans]

@@ -40,7 +40,7 @@ class StartingPoints:
         """Compile what will probably be judged first, while the evaluators start."""
         arch = await asyncio.shield(self._judging.pool.arch)
         sources = list(self._seeds.values())
-        if self._ledger.search.fast_path and self._job.workload.kind == "kernel":
+        if self._ledger.search.fast_path and not self._job.workload.standalone:
             with contextlib.suppress(Unlowerable):
                 sources.insert(0, lower_by_rules(self._job.workload, "lsa", direct=True))
         await together(*(self._precompile(arch, source) for source in sources))
@@ -51,7 +51,7 @@ class StartingPoints:
                 await call(cascade.precompile, arch, source)
 
     async def judge_all(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
-        """Raises ReplyPending, once all else is judged, if the fast path waits for the mailbox."""
+        """Raises ReplyPending, once all else is judged, if the fast path waits for a reply folder."""
         if self._ledger.journal.trial(0) is None:
             self._add_baseline(hardware)
         seeds = asyncio.ensure_future(

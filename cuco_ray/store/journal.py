@@ -65,6 +65,7 @@ class Journal(reader.Reader):
             for seq, text in self.db.execute("SELECT seq, value FROM facts WHERE name = 'config'").fetchall():
                 hidden = json.dumps(secrets.hide(json.loads(text)))
                 self.db.execute("UPDATE facts SET value = ? WHERE seq = ?", (hidden, seq))
+            self.insert("facts", name="config", value=json.dumps(self.config()))
             self.insert("facts", name="written", value=json.dumps(written))
             self.db.execute(f"PRAGMA user_version = {reader.VERSION}")
 

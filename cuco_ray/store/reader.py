@@ -52,7 +52,14 @@ class Reader:
         return Job.model_validate(self.fact("job"))
 
     def config(self) -> dict[str, Any]:
-        return secrets.hide(self.fact("config"))
+        return secrets.hide(self.stored_config())
+
+    def stored_config(self) -> dict[str, Any]:
+        """With the secrets that format 1 may hold."""
+        config = self.fact("config")
+        if self.version == 1 and config and config["llm"]["api_key_env"] == "OPENAI_API_KEY":
+            config["llm"]["api_key_env"] = None  # it was the default, and naming it now sends the key to any host
+        return config
 
     def hardware(self) -> Hardware | None:
         """None until an evaluator has started."""

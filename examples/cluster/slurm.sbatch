@@ -18,6 +18,11 @@ else
   search=(cuco-ray run gemm_allgather --ranks 4 --config examples/cluster/roce.yaml --out "$out")
 fi
 
+# Without the token, any user who can reach these nodes could run code as you.
+RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN SLURM_EXPORT_ENV=ALL
+
 # Every node runs this. The head starts Ray and the search, and the others join it.
+# Each node's Ray counts the GPUs that Slurm shows it, which under --exclusive need not be this script's count.
 srun ray symmetric-run --address "$head" --min-nodes "$SLURM_JOB_NUM_NODES" \
-  --num-cpus "$SLURM_CPUS_PER_TASK" --num-gpus "$SLURM_GPUS_ON_NODE" -- "${search[@]}" --address "$head"
+  --num-cpus "$SLURM_CPUS_PER_TASK" -- "${search[@]}" --address "$head"

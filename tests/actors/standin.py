@@ -6,7 +6,6 @@
 import contextlib
 import json
 import os
-import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
@@ -35,7 +34,7 @@ class StandIn:
     racy: bool = False  # the simulator's part of the full check rejects all but the seeds
     log: str | None = None  # a file that gets a line of JSON for each build and verdict
     groups: int = 1  # no evaluator is ready before so many have logged their start
-    child: bool = False  # hold a child process that ends with its pipe, as the runner does
+    full_disk: bool = False  # only the seeds can be built
 
     @contextlib.contextmanager
     def installed(self):
@@ -63,6 +62,8 @@ class StandIn:
     def build(self, job, hardware, source):
         self.note(event="build")
         time.sleep(self.build_seconds)
+        if self.full_disk and source not in job.workload.seeds.values():
+            return Verdict.error("build", "machine", "the cache's disk is full", retry=True)
         if any(knob.name == "unroll" and knob.value == 3 for knob in read_knobs(source)):
             return Verdict.rejected("build", "compile error", "line 1: unroll must be a power of two")
         return Build(source, hardware.arch.encode())
@@ -80,7 +81,6 @@ class Evaluator:
         self.node = ray.get_runtime_context().get_node_id()
         (resources,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == self.node)
         self._arch = next((arch for name, arch in options.arch_by_resource.items() if name in resources), "sm_90a")
-        self.child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) if options.child else None
 
     def arch(self):
         return self._arch
@@ -127,8 +127,7 @@ class Evaluator:
         )
 
     def close(self):
-        if self.child:
-            self.child.communicate()
+        pass
 
 
 def command(options, *arguments):

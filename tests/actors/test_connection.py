@@ -1,6 +1,9 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 from ray._private import ray_constants
 
 from cuco_ray.actors.connection import loopback, return_home
@@ -18,4 +21,34 @@ def test_a_private_ray_gets_its_own_home_and_the_callers_settings_come_back(tmp_
         assert Path.home() == tmp_path
     assert ray_constants.ENABLE_RAY_CLUSTER
     assert dict(os.environ) == before
+    assert not list(tmp_path.iterdir())
+
+
+OVERLAP = """
+import os, threading, ray
+from cuco_ray.actors.connection import connect
+
+started, joined = threading.Event(), threading.Event()
+
+def first():
+    with connect(cpus=1):
+        started.set()
+        joined.wait()
+
+thread = threading.Thread(target=first)
+thread.start()
+started.wait()
+with connect() as private:
+    joined.set()
+    thread.join()
+    print(ray.get(ray.remote(lambda: os.environ["RAY_AUTH_MODE"]).remote(), timeout=100), private.is_alive())
+print(ray.is_initialized(), os.environ["RAY_AUTH_MODE"])
+"""
+
+
+@pytest.mark.ray
+def test_a_private_ray_wants_its_token_and_outlives_the_first_of_two_users(tmp_path):
+    environment = os.environ | {"RAY_AUTH_MODE": "disabled", "TMPDIR": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", OVERLAP], env=environment, text=True)
+    assert output.split() == ["token", "True", "False", "disabled"]
     assert not list(tmp_path.iterdir())

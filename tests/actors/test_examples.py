@@ -51,19 +51,25 @@ def test_the_ray_job_fits_kuberays_schema():
 
 @pytest.mark.parametrize(("status", "command"), [(2, "run"), (0, "resume")])
 def test_the_slurm_script_starts_or_resumes(tmp_path, status, command):
-    programs = {"scontrol": "echo node1", "srun": 'printf "%s\\n" "$@"', "cuco-ray": f"exit {status}"}
+    programs = {
+        "scontrol": "echo node1",
+        "srun": 'printf "%s\\n" "$RAY_AUTH_MODE" "$RAY_AUTH_TOKEN" "$@"',
+        "cuco-ray": f"exit {status}",
+    }
     for name, body in programs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     slurm = {f"SLURM_{name}": "2" for name in ("JOB_NODELIST", "JOB_NUM_NODES", "CPUS_PER_TASK", "GPUS_ON_NODE")}
     environment = slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    words = subprocess.check_output(
+    mode, token, *words = subprocess.check_output(
         ["bash", EXAMPLES / "slurm.sbatch", "a run"], env=environment, text=True
     ).splitlines()
 
     split = words.index("--")
     assert words[:2] == ["ray", "symmetric-run"]
-    assert "--num-gpus" in curate_and_validate_ray_start_args(words[2:split])
+    assert (mode, len(token)) == ("token", 64)
+    assert "--num-cpus" in curate_and_validate_ray_start_args(words[2:split])
+    assert "--num-gpus" not in words  # the batch node's count may not be each node's
     parsed = parser.parse(words[split + 2 :])
     assert (parsed.command, parsed.address) == (command, "node1:6379")
     assert "a run" in vars(parsed).values()

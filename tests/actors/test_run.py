@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -18,12 +19,14 @@ import ray
 from ray.cluster_utils import Cluster
 
 import cuco_ray
+from benchmarks.faults import wait_for
+from cuco_ray import parts
 from cuco_ray.actors.connection import loopback
 from cuco_ray.errors import BaselineError, InputError, SetupError
+from cuco_ray.judge import JUDGE_VERSION
 from cuco_ray.store import folder
 from tests import llm_server
 from tests.actors import standin
-from tests.actors.faults import wait_for
 from tests.actors.standin import StandIn
 from tests.llm_server import LlmServer
 
@@ -88,8 +91,9 @@ def test_a_search_with_an_llm_writes_every_file_and_reports_the_fresh_figure(tmp
     monkeypatch.setenv("OPENAI_API_KEY", "very-secret-key")
 
     async def as_in_jupyter():
-        return optimize(out, candidates=40, islands=2, llm=server.url, on_progress=seen.append)
+        return optimize(out, candidates=40, islands=2, llm=server.url, settings=settings, on_progress=seen.append)
 
+    settings = {"llm": {"extra_body": {"user": "very-secret-key"}, "vllm": {"args": ["--hf-token", "very-secret-key"]}}}
     with LlmServer(key="very-secret-key") as server:
         result = asyncio.run(as_in_jupyter())
 
@@ -111,6 +115,7 @@ def test_a_search_with_an_llm_writes_every_file_and_reports_the_fresh_figure(tmp
     assert sorted(map(json.dumps, recorded)) == sorted(json.dumps(request["messages"]) for request in server.requests)
     assert result.usage.prompt_tokens == 1000 * len(server.requests)
     assert not any(b"very-secret-key" in file.read_bytes() for file in out.rglob("*") if file.is_file())
+    assert not any(path.stat().st_mode & 0o077 for path in (out, *out.iterdir()))
     assert (seen[0].phase, seen[-1].phase, seen[-1].best_speedup) == ("starting", "done", result.best.speedup)
     assert cuco_ray.status(out) == seen[-1].model_copy(update={"news": ()})
     assert ray.is_initialized()
@@ -144,11 +149,75 @@ def test_resume_goes_on_to_the_new_total_and_notices_changes(tmp_path):
         resume(out, candidates=20)
     assert cuco_ray.status(out).phase == "done"
 
-    result = resume(out, StandIn(gpu="other"), candidates=20, force=True)
+    (out / "best.cu").write_text("// my own edit")
+    phases = []
+    result = resume(
+        out,
+        StandIn(gpu="other"),
+        candidates=20,
+        force=True,
+        on_progress=lambda _: phases.append(cuco_ray.status(out).phase),
+    )
+    assert phases[0] == "starting"
+    assert [file.read_text() for file in out.glob("*.kept-*")] == ["// my own edit"]
+    assert (out / "best.cu").read_text() == result.best.source
+    assert result.arguments == (str(workload), "--candidates", "10")
     after = trials(out)
     assert [trial.candidate for trial in after[:10]] == [trial.candidate for trial in before]
     assert sorted(trial.candidate.id for trial in after) == list(range(20))
     assert "other" in result.topology
+
+
+def test_a_run_of_format_1_resumes_and_its_winner_is_judged_again(tmp_path):
+    out = shutil.copytree(standin.ROOT / "examples/replay/run", tmp_path / "run")
+    with folder.read(out) as run:
+        before, replies = list(run.trials()), list(run.exchanges())
+        finals = run.db.execute("SELECT * FROM finals").fetchall()
+
+    result = resume(out, config={"llm": {"url": [], "model": []}}, candidates=len(before) + 2, force=True)
+    with folder.read(out) as run:
+        assert (run.version, run.job().parts) == (2, parts.installed())
+        assert [(t.candidate, t.verdict) for t in run.trials()][:-2] == [(t.candidate, t.verdict) for t in before]
+        assert list(run.exchanges()) == replies
+        assert run.db.execute("SELECT * FROM finals").fetchall()[: len(finals)] == finals
+        assert run.trial(result.best.id).final.judge_version == JUDGE_VERSION
+    assert not list(out.glob("*.kept-*"))
+    assert "stand-in" in cuco_ray.write_report(out).read_text()
+    assert any(result.best.source == path.read_text() for path in cuco_ray.export_winner(out).rglob("*.cu"))
+
+
+def test_a_winner_that_a_weaker_judge_passed_is_judged_again(tmp_path):
+    winner = optimize(tmp_path, candidates=2).best.id
+    with contextlib.closing(sqlite3.connect(tmp_path / "run.db")) as db, db:
+        db.execute("UPDATE finals SET verdict = json_set(verdict, '$.judge_version', 1)")
+    resume(tmp_path)
+    with folder.read(tmp_path) as run:
+        versions = run.db.execute("SELECT id, json_extract(verdict, '$.judge_version') FROM finals").fetchall()
+    assert versions == [(winner, 1), (winner, JUDGE_VERSION)]
+
+
+def test_candidates_that_the_machine_failed_are_judged_on_resume(tmp_path):
+    out = (tmp_path / "run").as_uri()
+    with LlmServer() as server:
+        result = optimize(out, StandIn(full_disk=True), candidates=4, llm=server.url, search={"tuning_trials": 0})
+        assert [trial.verdict.status for trial in trials(out)] == ["ok", "ok", "error", "error"]
+        assert any("failed 2 candidates" in note for note in result.notes)
+        asked = len(server.requests)
+        assert resume(out).accepted == 4
+        assert len(server.requests) == asked
+    assert [trial.verdict.status for trial in trials(out)] == ["ok"] * 4
+
+
+def test_a_run_whose_folder_is_moved_stops_and_says_where_it_is(tmp_path):
+    def move(progress):
+        if progress.candidates > 2 and (tmp_path / "here").exists():
+            (tmp_path / "here").rename(tmp_path / "there")
+
+    with pytest.raises(SetupError, match=f"was moved.*resume {tmp_path}/there") as stop:
+        optimize(tmp_path / "here", StandIn(judge_seconds=0.2), candidates=3000, on_progress=move)
+    assert not hasattr(stop.value, "__notes__")
+    assert 2 < len(trials(tmp_path / "there")) < 100
+    assert not (tmp_path / "here").exists()
 
 
 def test_a_run_named_like_its_built_in_workload_resumes(tmp_path, monkeypatch):
@@ -284,17 +353,19 @@ def test_eval_on_a_cluster_gives_a_final_verdict():
     assert (verdict.status, verdict.depth) == ("ok", "final")
 
 
-@pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("sign", [signal.SIGHUP, signal.SIGKILL])
 def test_a_driver_that_is_ended_leaves_nothing_on_a_shared_cluster(cluster, tmp_path, sign):
     out, config = tmp_path / "run", tmp_path / "config.yaml"
     config.write_text(json.dumps(standin.CONFIG))
     flags = ["--out", out, "--config", config, "--islands", 1, "--address", cluster.address]
-    with subprocess.Popen(standin.command({"judge_seconds": 0.5}, "run", standin.WORKLOAD, *flags)) as driver:
+    command = standin.command({"judge_seconds": 0.5}, "run", standin.WORKLOAD, *flags)
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as driver:
+        driver.stderr.close()  # as after `2>&1 | head`, which must not stop the search
         wait_for("a verdict", lambda: folder.has_run(out) and len(trials(out)) > 2)
         assert _held()
         driver.send_signal(sign)
-    assert driver.returncode == (130 if sign == signal.SIGTERM else -sign)
-    assert (out / "summary.json").exists() == (sign == signal.SIGTERM)
+    assert driver.returncode == (130 if sign == signal.SIGHUP else -sign)
+    assert (out / "summary.json").exists() == (sign == signal.SIGHUP)
     assert cuco_ray.status(out).phase == "stopped"
 
 

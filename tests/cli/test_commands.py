@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from cuco_ray import api
+from cuco_ray.errors import InputError
 
 ROOT = Path(__file__).parents[2]
 WORKLOAD = ROOT / "examples" / "scale_allgather"
@@ -73,6 +74,32 @@ def test_transform_writes_a_kernel_without_host_calls(cli, tmp_path):
     done = cli("transform", WORKLOAD, "--comm", "LSA", "-o", "lowered.cu", *SIM, "--json", cwd=tmp_path)
     assert (done.returncode, done.json["status"], done.json["out"]) == (0, "ok", "lowered.cu")
     assert api.analyze(tmp_path / "lowered.cu").calls == ()
+
+    with pytest.raises(InputError, match="3 ranks"):  # a later check: our own file may be replaced
+        api.transform(WORKLOAD, comm="lsa", out=tmp_path / "lowered.cu", ranks=3)
+    with (tmp_path / "lowered.cu").open("a") as kernel:
+        kernel.write("// my own edit\n")
+    with pytest.raises(InputError, match="not as cuco-ray wrote it"):
+        api.transform(WORKLOAD, comm="lsa", out=tmp_path / "lowered.cu")
+
+
+@pytest.mark.nvcc
+def test_build_gives_registers_or_errors_without_a_gpu(cli, tmp_path):
+    done = cli("build", WORKLOAD, GALLERY / "accept" / "lsa_push.cu", "--arch", "SM_90a")
+    assert done.returncode == 0 and "builds for sm_90a" in done.stdout and "registers" in done.stdout
+    (tmp_path / "bad.cu").write_text("\n#error not yet\n")
+    done = cli("build", WORKLOAD, tmp_path / "bad.cu", "--json")
+    assert (done.returncode, done.json["status"]) == (1, "rejected") and "not yet" in done.json["message"]
+    with pytest.raises(InputError, match="such as sm_80"):
+        api.build(WORKLOAD, tmp_path / "bad.cu", arch="hopper")
+
+
+def test_a_full_stdout_does_not_read_as_a_rejection():
+    command = [sys.executable, "-m", "cuco_ray", "analyze", WORKLOAD / "baseline.cu"]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, cwd=ROOT)
+    assert done.returncode == 2
+    assert done.stderr == "cuco-ray: cannot write the result to stdout: No space left on device.\n"
 
 
 def on_a_terminal(*words):

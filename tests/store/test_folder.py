@@ -245,3 +245,25 @@ def test_a_damaged_journal_is_named_and_not_written_to(tmp_path):
         with pytest.raises(InputError, match="is damaged"):
             use(tmp_path)
     assert (tmp_path / "run.db").read_bytes() == damaged
+
+
+def test_an_edited_output_is_kept_and_our_own_are_replaced(out, tmp_path):
+    for text in (b"first", b"second", b"third"):
+        with opened(out, "new" if text == b"first" else "resume") as run:
+            if text == b"first":
+                begin(run.journal)
+            run.publish({"best.cu": text})
+        (best,) = tmp_path.glob("*/best.cu")
+        assert (best.read_bytes(), best.stat().st_mode & 0o777) == (text, 0o600)
+        if text == b"second":
+            best.write_text("mine")
+    assert [file.read_text() for file in tmp_path.glob("*/best.kept-*.cu")] == ["mine"]
+
+
+def test_a_removed_folder_is_noticed(tmp_path):
+    with opened(tmp_path / "run", "new") as run:
+        begin(run.journal)
+        run.journal.check_place()
+        shutil.rmtree(tmp_path / "run")
+        with pytest.raises(SetupError, match="was removed"):
+            run.journal.check_place()
