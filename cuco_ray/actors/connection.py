@@ -7,7 +7,6 @@ import secrets
 import signal
 import site
 import socket
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -21,14 +20,15 @@ from urllib.parse import urlsplit
 import psutil
 
 from cuco_ray.backends.cuda.devices import count_gpus
+from cuco_ray.backends.process import on_exit
 from cuco_ray.errors import InputError, SetupError
 
 _USERS_HOME = "CUCO_RAY_USERS_HOME"
 _MARK = "CUCO_RAY_PRIVATE_RAY"  # in the environment of a private Ray's processes, with its own folder as the value
 _LONGEST_TEMP = 24  # Ray's socket paths add up to 83 bytes, and Unix allows 107
 
-# Once its input closes, as it does however we end: kill what has the mark $1, then remove the folders.
-_JANITOR = """read -r _; mark=$1; shift
+# Kill what has the mark $1, then remove the folders.
+_JANITOR = """mark=$1; shift
 for _ in 1 2 3; do grep -lzxsF "$mark" /proc/[0-9]*/environ | cut -d/ -f3 | xargs -r kill -KILL; sleep 0.05; done
 rm -rf "$@"
 """
@@ -158,9 +158,7 @@ def _janitor() -> Iterator[tuple[str, str]]:
     base = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     scratch = tempfile.mkdtemp(prefix="cuco-ray-")
     logs = tempfile.mkdtemp(prefix="cuco-ray-", dir=base if len(os.fsencode(base)) <= _LONGEST_TEMP else "/tmp")
-    script = ["sh", "-c", _JANITOR, "sh", f"{_MARK}={scratch}", scratch, logs]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+    with on_exit(_JANITOR, f"{_MARK}={scratch}", scratch, logs):
         yield scratch, logs
 
 
