@@ -130,8 +130,10 @@ def _namespaces(box: Sandbox, means: Means) -> int:
     wanted = 0 if means.landlock and not (box.gpus and os.geteuid() == 0) else _NEW_MOUNTS  # root could write /proc/sys
     if box.network == "private" or (box.network == "none" and not means.seccomp):
         wanted |= _NEW_NETWORK
-    if not box.shares_memory and (box.gpus or means.landlock < 6):
-        wanted |= _NEW_MOUNTS | _NEW_PIDS | (_NEW_IPC if box.gpus else 0)
+    if box.gpus and not box.shares_memory:
+        wanted |= _NEW_MOUNTS | _NEW_IPC
+    if not box.gpus and means.landlock < 6:  # CUDA must find itself in /proc, under the id that it has outside
+        wanted |= _NEW_PIDS
     return wanted
 
 

@@ -6,6 +6,6 @@ from cuco_ray.llm.replies import Source
 from cuco_ray.model.settings.llm import LlmSettings
 
 
-def open_source(settings: LlmSettings, recording: object = None) -> Source | None:
+def open_source(settings: LlmSettings) -> Source | None:
     """None if the settings name no source."""
     return pkgutil.resolve_name(settings.scheme.source)(settings) if settings.url else None

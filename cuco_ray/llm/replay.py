@@ -42,6 +42,3 @@ class Replay(Source):
 
 def _label(plan: Plan) -> str:
     return f"(A replay of candidate {plan.id}.)"
-
-
-Recording = list

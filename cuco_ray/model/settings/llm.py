@@ -119,10 +119,6 @@ class LlmSettings(Record):
         return _scheme(self.url[0]) if self.url else _NONE
 
     @property
-    def kind(self) -> str:
-        return self.url[0].partition(":")[0].removesuffix("s") if self.url else "none"
-
-    @property
     def target(self) -> str:
         """What follows `vllm:`, `dir:` or `replay:`."""
         rest = self.url[0].partition(":")[2]
