@@ -3,68 +3,58 @@
 import ctypes
 import json
 import random
+import runpy
 import shutil
 import subprocess
+import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
 import cuco_ray
-from cuco_ray import cli
+from cuco_ray import parts
 from cuco_ray.backends.cuda import toolchain
 from cuco_ray.errors import InputError
-from cuco_ray.export import export_kernel, interface
+from cuco_ray.export import export_kernel, original, sizes
+from cuco_ray.judge import JUDGE_VERSION
 from cuco_ray.model import expression
 from cuco_ray.model.candidate import Candidate, source_hash
-from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.function import Function
+from cuco_ray.model.job import Job
 from cuco_ray.model.result import Best, Result
-from cuco_ray.model.verdict import ShapeTime, Verdict
+from cuco_ray.model.verdict import Verdict
 from cuco_ray.model.workload import InputSpec
+from cuco_ray.store import folder as run_folder
 from cuco_ray.store.journal import Journal
-from tests.export.building import build
-from tests.gallery.test_gallery import HERE, Suite
+from tests.export.exports import GALLERY, HARDWARE, HERE, build_library, check, layer, verdict_for
 
-SOURCE = (HERE / "features/layer/accept/staged.cu").read_text()
-# Stand-ins for what a judge would say: only the export of these facts is under test.
-HARDWARE = Hardware(
-    topology="2 ranks on 2 GPUs",
-    timing="measured",
-    gpu="NVIDIA H100",
-    arch="sm_90a",
-    ranks=2,
-    sms=132,
-    lsa_team_size=2,
-    nccl="2.30.1",
-)
-VERDICT = Verdict(
-    status="ok",
-    stage="time",
-    depth="final",
-    source_hash=source_hash(SOURCE),
-    timing="measured",
-    shapes=(ShapeTime(shape="default", speedup=1.25, ci=(1.2, 1.3), baseline_us=5, candidate_us=4, samples=9),),
-    checks=("600 steps back to back",),
-    covered=(("default", 2), ("default", 4)),
-)
+SOURCE = (GALLERY / "features/layer/accept/staged.cu").read_text()
+VERDICT = verdict_for(SOURCE)
 
 
-def layer_job(backend="cuda", **changes):
-    job = Suite("layer", backend, 2).job()
-    return job.model_copy(update={"workload": job.workload.model_copy(update=changes)})
+def layer_job(backend="cuda", headers=None, **changes):
+    workload = layer().model_copy(update=changes)
+    return Job(workload=workload, backend=backend, shapes=("default",), ranks=2, parts=headers or parts.installed())
 
 
-def make_run(folder, origin, **changes):
+def make_run(folder, origin, source=SOURCE, verdict=VERDICT, **changes):
     folder.mkdir()
     journal = Journal.create(folder)
     journal.add_facts(job=layer_job(**changes).model_dump(mode="json"), hardware=HARDWARE.model_dump(mode="json"))
     if origin:
-        journal.add_trial(Candidate(id=1, origin=origin, source=SOURCE), VERDICT.model_copy(update={"shapes": ()}), 0)
-        journal.add_final(1, VERDICT)
-        best = Best(id=1, speedup=1.25, ci=(1.2, 1.3), directive=None, origin=origin, source=SOURCE)
+        journal.add_trial(Candidate(id=1, origin=origin, source=source), verdict.model_copy(update={"shapes": ()}), 0)
+        journal.add_final(1, verdict)
+        best = Best(id=1, speedup=1.25, ci=(1.2, 1.3), directive=None, origin=origin, source=source)
         facts = {"workload": "layer", "backend": "cuda", "timing": "measured", "topology": "", "ranks": 2}
         result = Result(**facts, shapes=("default",), candidates=2, accepted=2, best=best, ended="candidates", out="")
         journal.add_facts(result=result.model_dump(mode="json"))
     journal.close()
     return folder
+
+
+def statement(folder):
+    return json.loads((folder / "verified.json").read_text())
 
 
 def test_a_winner_is_exported_with_its_final_verdict_and_only_the_headers_it_needs(tmp_path):
@@ -77,17 +67,49 @@ def test_a_winner_is_exported_with_its_final_verdict_and_only_the_headers_it_nee
     assert "| NCCL | 2.30.1 |" in readme
     assert "| default | 2 | tokens=1 to 12, hidden=40 | 1.250× (1.200 to 1.300) |" in readme
     assert "| default | 4 | tokens=1 to 12, hidden=40 | not timed |" in readme
-    assert json.loads((folder / "verified.json").read_text())["verdict"]["source_hash"] == source_hash(SOURCE)
-    for script in folder.glob("*.py"):
-        compile(script.read_text(), script, "exec")
+    assert statement(folder)["verified"]
+    assert statement(folder)["verdict"]["source_hash"] == source_hash(SOURCE)
 
 
-@pytest.mark.parametrize(("argument", "warns"), [("0.37f /* TODO: lr */", True), ("1e-3f", False)])
-def test_a_placeholder_in_the_baseline_is_warned_of(tmp_path, capsys, argument, warns):
-    run = make_run(tmp_path / "run", "seed", baseline=f"sgd({argument});")
-    assert cli.main(["export", str(run)]) == 0
-    for text in (capsys.readouterr().err, (run / "export/README.md").read_text()):
-        assert ("placeholder for lr" in text) == warns
+def test_the_headers_are_those_that_the_run_judged_with(tmp_path):
+    name = "cuco_ray/watchdog.cuh"
+    older = parts.installed() | {name: parts.installed()[name] + "// as an earlier release had it\n"}
+    folder = cuco_ray.export_winner(make_run(tmp_path / "run", "seed", headers=older))
+    assert (folder / "kernel" / name).read_text() == older[name]
+
+
+def test_a_winner_of_format_1_is_judged_again_and_the_journal_keeps_both_verdicts(tmp_path):
+    run, said = shutil.copytree(HERE.parents[1] / "examples/replay/run", tmp_path / "run"), []
+    folder = cuco_ray.export_winner(run, say=said.append)
+    with run_folder.read(run) as journal:
+        first, second = journal.trial(36).final, journal.recheck(36)
+    assert (first.judge_version, second.verdict.judge_version) == (1, JUDGE_VERSION)
+    assert statement(folder)["verified"]
+    assert statement(folder)["verdict"] == second.verdict.model_dump(mode="json")
+    assert (folder / "kernel/cuco_ray/gemm.cuh").read_text() == second.parts["cuco_ray/gemm.cuh"]
+    assert "the times, are from judge version 1, with headers that may differ" in (folder / "README.md").read_text()
+    assert len(said) == 1 and "did not keep the headers" in said[0]
+
+
+def test_a_winner_that_only_a_weaker_judge_passes_is_refused(tmp_path):
+    source = (GALLERY / "features/layer/reject/forgets_residual.cu").read_text()
+    run = make_run(tmp_path / "run", "llm", source, verdict_for(source).model_copy(update={"judge_version": 1}))
+    with pytest.raises(InputError, match=r"did not accept.*residual"):
+        cuco_ray.export_winner(run)
+    with run_folder.read(run) as journal:
+        assert (journal.trial(1).final.status, journal.recheck(1).verdict.status) == ("ok", "rejected")
+    assert not (run / "export").exists()
+
+
+def test_a_placeholder_in_the_baseline_stops_the_export(tmp_path):
+    with pytest.raises(InputError, match="lr"):
+        cuco_ray.export_winner(make_run(tmp_path / "run", "seed", baseline="sgd(0.37f /* TODO: lr */);"))
+
+
+@pytest.mark.parametrize("name", ["", "2fast", "my-kernel", "_native", "torch", "json", "class", "int", "a;b"])
+def test_a_name_that_cannot_work_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match="--name cannot be"):
+        export_kernel(layer_job(), HARDWARE, SOURCE, VERDICT, tmp_path, name=name)
 
 
 @pytest.mark.parametrize(("origin", "reason"), [(None, "no winner yet"), ("baseline", "no kernel beat the baseline")])
@@ -118,10 +140,50 @@ def test_nothing_is_overwritten(tmp_path):
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
-def test_a_simulated_winner_says_that_it_never_ran_on_a_gpu(tmp_path):
-    folder = export_kernel(layer_job("sim"), HARDWARE, SOURCE, VERDICT, tmp_path)
-    assert "never run on a GPU" in (folder / "README.md").read_text()
-    assert "verified_on_gpu = false" in (folder / "src/workload.h").read_text()
+@pytest.mark.parametrize(
+    ("backend", "verified", "doubt"), [("sim", True, "never run on a GPU"), ("cuda", False, "races")]
+)
+def test_an_unverified_winner_is_not_called_verified(tmp_path, backend, verified, doubt):
+    said, verdict = [], VERDICT.model_copy(update={"verified": verified})
+    folder = export_kernel(layer_job(backend), HARDWARE, SOURCE, verdict, tmp_path, say=said.append)
+    assert statement(folder)["verified"] is False
+    for path in ("README.md", "src/workload.h", "python/cuco_layer/_workload.py"):
+        assert doubt in (folder / path).read_text()
+    assert doubt in said[0]
+
+
+def test_dimensions_are_found_from_sizes():
+    rng = random.Random(0)
+    for _ in range(300):
+        text, names = "n", {"n": rng.randint(1, 50) * 64, "m": rng.randint(1, 9), "ranks": 2}
+        for _ in range(rng.randint(0, 4)):
+            text = rng.choice(["({}) + m", "3 + ({})", "({}) - 1", "9999 - ({})", "m * ({})", "({}) * ranks"]).format(
+                text
+            )
+        text = text.replace("n)", "n / ranks)", rng.randint(0, 1))
+        name, code = sizes.solve({"size": text}, ["m", "n"], ["m"], guess=False)
+        assert (name, eval(code, {"size": expression.evaluate(text, names), "d": [names["m"]], "ranks": 2})) == (
+            "n",
+            names["n"],
+        )
+    for text in ("n // 2", "n * n", "n * m", "min(n, 4)", "n + rank"):
+        assert sizes.solve({"size": text}, ["m", "n"], [], guess=False) is None
+
+
+def test_the_steps_own_modules_are_imported_from_the_package():
+    source = "import os, util, deep.er, deep.er as short\nfrom util import a\nfrom os import path\n"
+    function = Function(file="my step.py", source=source, modules={"util.py": "a = 1  # kept\n", "deep/er.py": ""})
+    files = original.files(function, "p")
+    assert files["util.py"] == function.modules["util.py"]
+    assert files["my_step.py"].splitlines() == [
+        "import os",
+        "import p.util as util",
+        "import p.deep.er as deep",
+        "from p import deep",
+        "import p.deep.er as short",
+        "from p.util import a",
+        "from os import path",
+    ]
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
@@ -164,7 +226,7 @@ def built(tmp_path_factory):
     extra = {"class": InputSpec(dtype="int16", shape=tuple(EXTENTS))}
     job = layer_job(name="2 Layer+", description='*/ """ \n$(oops)', inputs=layer_job().workload.inputs | extra)
     folder = export_kernel(job, HARDWARE, SOURCE, VERDICT, tmp_path_factory.mktemp("with spaces"))
-    build(folder)
+    build_library(folder, f"-DCUCO_PYTHON_INCLUDE={sysconfig.get_path('include')}")
     return folder
 
 
@@ -192,14 +254,14 @@ def test_the_library_shows_only_its_api_and_the_header_is_c(built):
 @pytest.mark.nvcc
 def test_sizes_agree_with_the_workload_in_c_and_in_python(library):
     rng, buffers = random.Random(0), (ctypes.c_size_t * 3 * 5)()
-    python = {"wide": int, "exact_div": int.__floordiv__, "floor_div": int.__floordiv__, "floor_mod": int.__mod__}
+    python = {"exact_div": int.__floordiv__, "floor_div": int.__floordiv__, "floor_mod": int.__mod__}
     for _ in range(200):
-        sizes = {"tokens": rng.randint(1, 99), "hidden": 4 * rng.randint(1, 99), "ranks": rng.choice([2, 4])}
-        assert library.cuco_2_layer_measure(dims(sizes["tokens"], sizes["hidden"]), sizes["ranks"], buffers) == 0
-        assert buffers[3][1] == InputSpec(dtype="int16", shape=tuple(EXTENTS)).bytes(sizes)
-        names = python | {"cdiv": lambda a, b: -(-a // b), "d": list(sizes.values()), "ranks": sizes["ranks"]}
+        chosen = {"tokens": rng.randint(1, 99), "hidden": 4 * rng.randint(1, 99), "ranks": rng.choice([2, 4])}
+        assert library.cuco_2_layer_measure(dims(chosen["tokens"], chosen["hidden"]), chosen["ranks"], buffers) == 0
+        assert buffers[3][1] == InputSpec(dtype="int16", shape=tuple(EXTENTS)).bytes(chosen)
+        names = python | {"cdiv": lambda a, b: -(-a // b), "d": list(chosen.values()), "ranks": chosen["ranks"]}
         for text in EXTENTS:
-            assert eval(interface.as_code(text, ["tokens", "hidden"]), names) == expression.evaluate(text, sizes)
+            assert eval(sizes.as_code(text, ["tokens", "hidden"]), names) == expression.evaluate(text, chosen)
 
 
 @pytest.mark.nvcc
@@ -220,3 +282,23 @@ def test_bad_arguments_give_a_reason(library):
     ]:
         assert call() == 1
         assert reason in library.cuco_2_layer_error()
+
+
+@pytest.mark.nvcc
+def test_the_python_module_uses_its_own_nccl_beside_another(built, tmp_path):
+    rename = runpy.run_path(built / "python/build_wheel.py")["with_private_nccl"]
+    nccl = toolchain.find().nccl_lib / "libnccl.so.2"
+    for source, name in ((built / "build/_native.abi3.so", "_native.abi3.so"), (nccl, "nccl99999.so")):
+        (tmp_path / name).write_bytes(rename(source.read_bytes(), b"nccl99999.so"))
+    script = f"import ctypes; ctypes.CDLL('{nccl}', ctypes.RTLD_GLOBAL); import _native"  # as PyTorch loads its own
+    log = check([sys.executable, "-c", script], cwd=tmp_path, env={"LD_DEBUG": "bindings"})
+    bindings = [line.split() for line in log.splitlines() if "binding file" in line]
+    reached = {Path(words[6]).name for words in bindings if words[3].startswith(str(tmp_path))}
+    assert "nccl99999.so" in reached and "libnccl.so.2" not in reached
+    (tmp_path / "nccl99999.so").unlink()  # it is large
+
+
+def test_the_self_check_tells_wrong_values_from_roundings(tmp_path):
+    include = Path(cuco_ray.export.__file__).with_name("templates") / "src"
+    check(["g++", "-std=c++20", f"-I{include}", HERE / "comparisons.cpp", "-o", tmp_path / "comparisons"])
+    check([tmp_path / "comparisons"])

@@ -1,92 +1,81 @@
-"""A judged kernel, exported and built, then run with a process per rank and compared with the workload's reference."""
+"""Exports, built and then run with a process for each rank."""
 
 import importlib.util
-import socket
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import os
+import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from cuco_ray import workloads
-from cuco_ray.backends import process
-from cuco_ray.backends.cascade import Cascade
 from cuco_ray.backends.cuda import toolchain
-from cuco_ray.export import export_kernel
 from cuco_ray.judge.cases import CaseMaker
 from cuco_ray.judge.oracle import Observed, Oracle
-from cuco_ray.model.job import Job
-from cuco_ray.model.settings.judge import JudgeSettings
-from cuco_ray.model.workload import Range
-from tests.export.building import build
+from cuco_ray.judge.plan import LARGEST, Draw
+from tests.export import builds
+from tests.export.exports import HERE, SHARED_GPU, check, run_ranks
 
 pytestmark = pytest.mark.gpu
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
-RANKS = 2
-SHARED_GPU = {
-    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NVLS_ENABLE": "0",
-    "NCCL_RAS_ENABLE": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-WORKLOAD = workloads.load("allreduce_rmsnorm").model_copy(
-    update={"ranks": (RANKS,), "shapes": {"default": {"tokens": Range(min=1, max=128), "hidden": 4096}}}
-)
-JOB = Job(workload=WORKLOAD, backend="cuda", shapes=("default",), ranks=RANKS, judge=JudgeSettings(simulate=False))
-SOURCE = WORKLOAD.seeds["fused_lsa.cu"]
+CUDA_STEPS = HERE / "ranks/cuda_steps.py"
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    with Cascade(JOB) as cascade:
-        verdict = cascade.judge(SOURCE, "full")
-    folder = export_kernel(JOB, cascade.hardware, SOURCE, verdict, tmp_path_factory.mktemp("export"))
-    build(folder)
+def root(tmp_path_factory):
+    if built := os.environ.get("CUCO_RAY_TEST_EXPORTS"):
+        return Path(built)
+    builds.build(folder := tmp_path_factory.mktemp("exports"))
     return folder
 
 
-def run(command, env):
-    done = process.run(command, seconds=90, env=SHARED_GPU | env)
-    print(done.output)
-    assert done.code == 0, done.output
+def on_ranks(root, *arguments, **env):
+    ended = run_ranks(arguments, {"PYTHONPATH": str(root / "site"), **env})
+    print(ended[0][1])
+    assert [status for status, _ in ended] == [0, 0], ended[1][1]
+    return [output for _, output in ended]
 
 
-def run_python(folder, *arguments):
-    """Sets what torchrun would, but keeps each rank in a process group that can be ended."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(RANKS)}
-    env |= {"LD_PRELOAD": str(toolchain.find().nccl_lib / "libnccl.so.2"), "EXPORT": str(folder)}
-    with ThreadPoolExecutor(RANKS) as pool:
-        ranks = [env | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(RANKS)]
-        list(pool.map(lambda own: run([sys.executable, *arguments], own), ranks))
-
-
-def check_example(folder, start):
-    case = CaseMaker(WORKLOAD, "default", RANKS, np, seed=1).make(edge=2)  # the examples run the largest size
+def test_the_cpp_example_gives_the_references_values(root, tmp_path):
+    workload = builds.LAYER
+    case = CaseMaker(workload, "default", 2, np, seed=1).case(Draw(0, LARGEST))
     for rank, inputs in enumerate(case.inputs):
         for name, raw in inputs.items():
-            raw.tofile(folder / f"{name}.{rank}.in")
-    start()
+            raw.tofile(tmp_path / f"{name}.{rank}.in")
+    check([root / "layer/build/example", tmp_path], env=os.environ | SHARED_GPU, timeout=60)
     outputs = {
-        rank: {name: np.fromfile(folder / f"{name}.{rank}.out", np.uint8) for name in WORKLOAD.outputs}
-        for rank in range(RANKS)
+        rank: {name: np.fromfile(tmp_path / f"{name}.{rank}.out", np.uint8) for name in workload.outputs}
+        for rank in range(2)
     }
-    assert Oracle(WORKLOAD, np).compare(Observed(case, outputs)) is None
+    assert Oracle(workload, np).compare(Observed(case, outputs)) is None
 
 
-def test_cpp_example(exported, tmp_path):
-    check_example(tmp_path, lambda: run([exported / "build/example", tmp_path], {}))
+def test_the_library_refuses_a_kernel_that_is_wrong_on_this_machine(root):
+    example = root / "broken_layer/build/example"
+    done = subprocess.run([example], env=os.environ | SHARED_GPU, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "fails its self-check on this machine: in residual" in done.stderr
+
+
+def test_the_library_steps_at_every_size_that_it_calls_verified(root, tmp_path):
+    on_ranks(
+        root, HERE / "ranks/library.py", root / "layer/build/liblayer.so", tmp_path, **toolchain.find().environment()
+    )
+
+
+@pytest.fixture(scope="module")
+def outputs(root):
+    return on_ranks(root, CUDA_STEPS)
 
 
 @needs_torch
-def test_pytorch_example(exported, tmp_path):
-    check_example(tmp_path, lambda: run_python(exported, exported / "example.py", tmp_path))
+@pytest.mark.parametrize("case", re.findall(r"^def case_(\w+)", CUDA_STEPS.read_text(), re.MULTILINE))
+def test_on_both_ranks(outputs, case):
+    for output in outputs:
+        assert f"passed {case} " in output, output
 
 
 @needs_torch
-def test_model_under_graph_replay_matches_host_nccl(exported):
-    run_python(exported, Path(__file__).with_name("tensor_parallel.py"))
+def test_verify_checks_the_kernel_and_times_it_beside_the_baseline(root):
+    output = on_ranks(root, "-m", "norm.verify", "--seconds=0.05", "--shape=default")[0]
+    assert "The kernel is right here." in output and "baseline in a CUDA graph" in output

@@ -1,39 +1,47 @@
 #include "instance.h"
 
 #include <cstring>
-#include <nccl_device.h>
 
-// What CUCO_KERNEL defines in kernel/kernel.cu.
-extern "C" {
-void* cuco_create(cuco_ray::Context&);
-void cuco_prepare(void*, cuco_ray::Context&);
-void cuco_step(void*, cuco_ray::Context&);
-void cuco_destroy(void*);
-}
+// CMakeLists.txt gives each file's entry points names of their own.
+#define PROGRAM(name)                                                \
+  extern "C" void* entry_##name##_create(cuco_ray::Context&);        \
+  extern "C" void entry_##name##_prepare(void*, cuco_ray::Context&); \
+  extern "C" void entry_##name##_step(void*, cuco_ray::Context&);    \
+  extern "C" void entry_##name##_destroy(void*);
+
+PROGRAM(kernel)
+PROGRAM(baseline)
 
 namespace exported {
+
+const Program winner{entry_kernel_create, entry_kernel_prepare, entry_kernel_step, entry_kernel_destroy};
+const Program baseline{entry_baseline_create, entry_baseline_prepare, entry_baseline_step, entry_baseline_destroy};
+
 namespace {
 
 using std::to_string;
 
-constexpr size_t verified_alignment = 256;
-thread_local Instance* constructing;
-
-void check(cudaError_t code, const char* call) {
-  if (code != cudaSuccess) throw std::runtime_error(std::string(call) + " failed: " + cudaGetErrorString(code));
+// Filled while the library loads, perhaps before this file's other globals exist.
+std::vector<const void*>& device_functions() {
+  static std::vector<const void*> all;
+  return all;
 }
 
-void check(ncclResult_t code, const char* call) {
-  if (code != ncclSuccess)
-    throw std::runtime_error(std::string(call) + " failed: " + ncclGetErrorString(code) + ". " + ncclGetLastError(nullptr));
+// CUDA loads a function at its first launch, and may wait for the device then: for ever, if a kernel on another stream
+// is waiting for that very launch.
+void load_device_functions() {
+  cudaFuncAttributes unused;
+  for (const void* function : device_functions()) cudaFuncGetAttributes(&unused, function);
+  cudaGetLastError();  // the winner has no code for a GPU where only the baseline runs
 }
-#define CHECK(function, ...) check(function(__VA_ARGS__), #function)
 
 template <class Entry> size_t index_of(const std::vector<Entry>& table, const char* name) {
-  const auto found = std::ranges::find(table, name, &Entry::name);
-  if (found == table.end()) throw std::invalid_argument(std::string("the workload has no ") + name);
-  return found - table.begin();
+  for (size_t i = 0; i < table.size(); ++i)
+    if (!strcmp(table[i].name.c_str(), name)) return i;
+  throw std::invalid_argument(std::string("the workload has no ") + name);
 }
+
+}  // namespace
 
 std::string describe(const Sizes& dims, int ranks) {
   std::string text;
@@ -41,56 +49,25 @@ std::string describe(const Sizes& dims, int ranks) {
   return text + to_string(ranks) + " ranks";
 }
 
-int attribute(cudaDeviceAttr which, int device) {
-  int value;
-  CHECK(cudaDeviceGetAttribute, &value, which, device);
-  return value;
-}
-
-}  // namespace
-
 size_t tensor_bytes(size_t tensor, const Sizes& dims, int ranks) {
-  size_t bytes = tensor_kinds[tensor].item_bytes;
+  size_t bytes = tensor_kinds[tensor].format.bytes;
   for (const int64_t extent : tensor_kinds[tensor].extents(dims, ranks))
     if (extent < 0 || __builtin_mul_overflow(bytes, size_t(extent), &bytes))
       throw std::invalid_argument(tensor_kinds[tensor].name + " has no valid size with " + describe(dims, ranks));
   return bytes;
 }
 
-bool is_verified(const Sizes& largest, const Sizes& dims, int ranks) {
-  return verified_on_gpu && std::ranges::any_of(verified_shapes, [&](const Shape& shape) {
-    return shape.ranks == ranks && shape.holds(largest) && shape.holds(dims);
-  });
+Instance::View::View(const Sizes& dims, int ranks) : dims(dims) {
+  for (size_t i = 0; i < tensor_kinds.size(); ++i) bytes.push_back(tensor_bytes(i, dims, ranks));
 }
 
-void allocate_symmetric(ncclComm_t comm, Buffer& buffer) {
-  const size_t bytes = max<size_t>(buffer.bytes, 1);
-  CHECK(ncclMemAlloc, &buffer.data, bytes);
-  // Zeroed first, since peers may write to it as soon as it is registered.
-  CHECK(cudaMemsetAsync, buffer.data, 0, bytes, cudaStreamPerThread);
-  CHECK(cudaStreamSynchronize, cudaStreamPerThread);
-  CHECK(ncclCommWindowRegister, comm, buffer.data, bytes, &buffer.window, NCCL_WIN_COLL_SYMMETRIC);
-}
+Instance::Instance(const Program& program, const Machine& machine, cudaStream_t caller, const Sizes& largest,
+                   const Buffers& given, const API(options)& options)
+    : buffers(given), program_(program), machine_(machine), largest_(largest, machine.ranks), current_(largest_) {
+  comm = machine.comm, rank = machine.rank, ranks = machine.ranks;
+  local_rank = machine.local_rank, local_ranks = machine.local_ranks, gin = machine.gin, multimem = machine.multimem;
+  sms = min(machine.sms, options.sms ? options.sms : default_sms ? default_sms : machine.sms);
 
-void free_symmetric(ncclComm_t comm, Buffer& buffer) {
-  if (buffer.window) CHECK(ncclCommWindowDeregister, comm, buffer.window);
-  if (buffer.data) CHECK(ncclMemFree, buffer.data);
-  buffer.data = nullptr, buffer.window = nullptr;
-}
-
-Instance::Instance(ncclComm_t communicator, cudaStream_t caller, Sizes largest, Buffers buffers, API(options) options)
-    : largest_(largest), allow_unverified_(options.allow_unverified), dims_(largest), buffers_(buffers) {
-  comm = communicator;
-  inspect_machine();
-  if (!is_verified(dims_, dims_, ranks)) refuse_unverified("with " + describe(dims_, ranks));
-  if (options.sms < 0 || options.sms > sms) throw std::invalid_argument("options.sms must be at most " + to_string(sms));
-  sms = options.sms ? options.sms : min(sms, default_sms ? default_sms : sms);
-  for (size_t i = 0; i < buffers_.size(); ++i) {
-    if (tensor_kinds[i].ordinary) buffers_[i].window = nullptr;
-    else require_memory(i);
-  }
-
-  // A graph cannot capture a default stream, so the kernel never gets one.
   stream = caller && caller != cudaStreamLegacy && caller != cudaStreamPerThread ? caller : side_stream();
   CHECK(cudaEventCreateWithFlags, &event_, cudaEventDisableTiming);
   cleanup.push_back([event = event_] { cudaEventDestroy(event); });
@@ -99,101 +76,30 @@ Instance::Instance(ncclComm_t communicator, cudaStream_t caller, Sizes largest, 
   *watchdog.stall = {};
   watchdog.limit_ns = 1e9 * (options.timeout_seconds > 0 ? min(options.timeout_seconds, 1e9) : 600);
 
-  constructing = this;
-  kernel_ = cuco_create(*this);
+  load_device_functions();
+  constructing = &cleanup;
+  kernel_ = program.create(*this);
   wait_for_all_ranks();
-  if (std::ranges::none_of(tensor_kinds, &TensorKind::constant)) prepare(stream, buffers_);
 }
 
-void Instance::inspect_machine() {
-  int version, device, current;
-  CHECK(ncclGetVersion, &version);
-  if (version < NCCL_VERSION_CODE)
-    throw std::runtime_error("this process has NCCL " + to_string(version) + ", and the library was built with " +
-                             to_string(NCCL_VERSION_CODE) + ". Name that libnccl.so.2 in LD_PRELOAD");
-  ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
-  CHECK(ncclCommQueryProperties, comm, &properties);
-  rank = properties.rank, ranks = properties.nRanks, device = properties.cudaDev;
-  CHECK(cudaGetDevice, &current);
-  if (current != device) throw std::invalid_argument("make device " + to_string(device) + ", the communicator's, current");
-  sms = attribute(cudaDevAttrMultiProcessorCount, device);
-  gin = properties.ginType != NCCL_GIN_TYPE_NONE, multimem = properties.multimemSupport;
-  const ncclTeam team = properties.deviceApiSupport ? ncclTeamLsa(comm) : ncclTeam{.nRanks = 1, .rank = 0, .stride = 1};
-  local_rank = team.rank, local_ranks = team.nRanks;
-
-  const int capability =
-      10 * attribute(cudaDevAttrComputeCapabilityMajor, device) + attribute(cudaDevAttrComputeCapabilityMinor, device);
-  if (!verified_on_gpu) refuse_unverified("on a GPU, only on the simulator");
-  if (capability != verified_capability) refuse_unverified("on sm_" + to_string(capability));
-  if (local_ranks != (verified_team_size ? verified_team_size : ranks))
-    refuse_unverified("where LSA reaches " + to_string(local_ranks) + " of " + to_string(ranks) + " ranks");
+void Instance::prepare() {
+  view_ = &largest_;
+  program_.prepare(kernel_, *this);
 }
 
-void Instance::refuse_unverified(const std::string& what) const {
-  if (!allow_unverified_)
-    throw std::invalid_argument("the kernel was not verified " + what +
-                                ". Evaluate and export it for this case, or set options.allow_unverified");
+void Instance::step() {
+  view_ = &current_;
+  program_.step(kernel_, *this);
 }
 
-void Instance::prepare(cudaStream_t caller, const Buffers& given) {
-  dims_ = largest_;
-  take(given);
-  for (size_t i = 0; i < buffers_.size(); ++i)
-    if (tensor_kinds[i].constant) require_memory(i);
-  enqueue(caller, cuco_prepare);
-  prepared_ = true;
+void Instance::resize(const Sizes& dims) {
+  if (dims != current_.dims) current_ = View(dims, ranks);
 }
 
-void Instance::step(cudaStream_t caller, const Sizes& dims, const Buffers& given) {
-  report_stall();
-  if (!prepared_) throw std::logic_error("fill the constant inputs and call prepare before the first step");
-  for (size_t i = 0; i < dims.size(); ++i)
-    if (dimensions[i].varies ? dims[i] > largest_[i] : dims[i] != largest_[i])
-      throw std::invalid_argument("an instance made for " + describe(largest_, ranks) + " cannot run " + describe(dims, ranks));
-  if (!is_verified(largest_, dims, ranks)) refuse_unverified("with " + describe(dims, ranks));
-  if (!verified_in_graphs) {
-    cudaStreamCaptureStatus capture;
-    CHECK(cudaStreamIsCapturing, caller, &capture);
-    if (capture != cudaStreamCaptureStatusNone) refuse_unverified("in a CUDA graph (`graph: true` in workload.yaml)");
-  }
-  dims_ = dims;
-  take(given);
-  for (size_t i = 0; i < buffers_.size(); ++i) require_memory(i);
-  enqueue(caller, cuco_step);
-}
-
-void Instance::take(const Buffers& given) {
-  for (size_t i = 0; i < given.size(); ++i) {
-    if (!given[i].data) continue;
-    if (tensor_kinds[i].ordinary) buffers_[i] = {given[i].data, given[i].bytes, nullptr};
-    else if (given[i].data != buffers_[i].data)
-      throw std::invalid_argument(tensor_kinds[i].name + " is symmetric, and cannot move");
-  }
-}
-
-void Instance::require_memory(size_t tensor) const {
-  const TensorKind& kind = tensor_kinds[tensor];
-  const Buffer& buffer = buffers_[tensor];
-  const size_t bytes = tensor_bytes(tensor, dims_, ranks), given = buffer.data ? buffer.bytes : 0;
-  if (given < bytes)
-    throw std::invalid_argument(kind.name + " needs " + to_string(bytes) + " bytes, and has " + to_string(given));
-  if (!kind.ordinary && !buffer.window && (local_ranks == ranks || gin))
-    throw std::invalid_argument(kind.name + " must be symmetric: get it from the library's alloc");
-  if (reinterpret_cast<uintptr_t>(buffer.data) % verified_alignment)
-    refuse_unverified("with " + kind.name + " aligned to less than " + to_string(verified_alignment) + " bytes");
-}
-
-// The kernel may have kept the stream that its constructor saw, so it runs there, between two events if need be.
-void Instance::enqueue(cudaStream_t caller, void (*work)(void*, Context&)) {
-  const auto order = [&](cudaStream_t first, cudaStream_t then) {
-    if (first == then) return;
-    CHECK(cudaEventRecord, event_, first);
-    CHECK(cudaStreamWaitEvent, then, event_, 0);
-  };
-  order(caller, stream);
-  work(kernel_, *this);
-  order(stream, caller);
-  check(cudaGetLastError(), "a launch");
+void Instance::order(cudaStream_t first, cudaStream_t then) {
+  if (first == then) return;
+  CHECK(cudaEventRecord, event_, first);
+  CHECK(cudaStreamWaitEvent, then, event_, 0);
 }
 
 void Instance::report_stall() const {
@@ -204,35 +110,30 @@ void Instance::report_stall() const {
                              to_string(stall.seen) + ", not " + to_string(stall.expected));
 }
 
-// Registering a window is a barrier on the host, which needs none of NCCL's connections.
 void Instance::wait_for_all_ranks() {
   const cudaError_t code = cudaDeviceSynchronize();
   report_stall();
   check(code, "cudaDeviceSynchronize");
-  Buffer token{};
-  allocate_symmetric(comm, token);
-  free_symmetric(comm, token);
+  machine_.largest_of_all({0});
 }
 
 void Instance::close() {
   wait_for_all_ranks();
-  cuco_destroy(kernel_);
+  program_.destroy(kernel_);
   wait_for_all_ranks();
 }
 
 cuco_ray::Tensor Instance::tensor(const char* name) {
   const size_t i = index_of(tensor_kinds, name);
-  return {buffers_[i].data, tensor_bytes(i, dims_, ranks), buffers_[i].window};
+  return {buffers[i].data, view_->bytes[i], tensor_kinds[i].ordinary ? nullptr : buffers[i].window};
 }
 
-int64_t Instance::dim(const char* name) { return strcmp(name, "ranks") ? dims_[index_of(dimensions, name)] : ranks; }
+int64_t Instance::dim(const char* name) { return strcmp(name, "ranks") ? view_->dims[index_of(dimensions, name)] : ranks; }
 
 bool Instance::has_role(const char* name) { return roles[index_of(roles, name)].has(rank, ranks); }
 
 cuco_ray::Tensor Instance::scratch(size_t bytes) {
-  Buffer buffer{.bytes = bytes};
-  allocate_symmetric(comm, buffer);
-  cleanup.push_back([comm = comm, buffer] { ncclCommWindowDeregister(comm, buffer.window), ncclMemFree(buffer.data); });
+  const Buffer buffer = machine_.borrow(bytes, true, cleanup);
   return {buffer.data, bytes, buffer.window};
 }
 
@@ -243,18 +144,15 @@ cudaStream_t Instance::side_stream() {
   return made;
 }
 
-// A kernel may leave its device communicators to its host, so the linker sends both calls here.
+// The linker sends this call here.
 extern "C" {
-ncclResult_t __real_ncclDevCommCreate(ncclComm_t, const ncclDevCommRequirements*, ncclDevComm*);
-ncclResult_t __real_ncclDevCommDestroy(ncclComm_t, const ncclDevComm*);
+void __real___cudaRegisterFunction(void**, const char*, char*, const char*, int, uint3*, uint3*, dim3*, dim3*, int*);
 
-ncclResult_t __wrap_ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements* needs, ncclDevComm* made) {
-  check(__real_ncclDevCommCreate(comm, needs, made), "ncclDevCommCreate");
-  constructing->cleanup.push_back([comm, copy = *made] { __real_ncclDevCommDestroy(comm, &copy); });
-  return ncclSuccess;
+void __wrap___cudaRegisterFunction(void** module, const char* function, char* device_function, const char* name,
+                                   int thread_limit, uint3* thread, uint3* block, dim3* threads, dim3* blocks, int* warp) {
+  device_functions().push_back(function);
+  __real___cudaRegisterFunction(module, function, device_function, name, thread_limit, thread, block, threads, blocks, warp);
 }
-
-ncclResult_t __wrap_ncclDevCommDestroy(ncclComm_t, const ncclDevComm*) { return ncclSuccess; }
 }
 
 }  // namespace exported

@@ -1,30 +1,49 @@
-// The kernel's Context in an application: the caller's communicator, stream and memory.
+// A kernel's Context in an application: the caller's communicator, stream and memory.
 #pragma once
 #include <cuco_ray/context.cuh>
 
-#include <functional>
-
-#include "workload.h"
+#include "machine.h"
 
 namespace exported {
 
-using Buffer = API(buffer);
-using Buffers = std::vector<Buffer>;  // in the order of tensor_kinds
+// What CUCO_KERNEL defines in one file of kernel/.
+struct Program {
+  void* (*create)(cuco_ray::Context&);
+  void (*prepare)(void*, cuco_ray::Context&);
+  void (*step)(void*, cuco_ray::Context&);
+  void (*destroy)(void*);
+};
+extern const Program winner, baseline;
+
+constexpr size_t verified_alignment = 256;
 
 size_t tensor_bytes(size_t tensor, const Sizes& dims, int ranks);
-bool is_verified(const Sizes& largest, const Sizes& dims, int ranks);
-void allocate_symmetric(ncclComm_t comm, Buffer& buffer);
-void free_symmetric(ncclComm_t comm, Buffer& buffer);
+std::string describe(const Sizes& dims, int ranks);
 
+// One Kernel object. It runs whatever it is given: its callers decide what is verified.
 // Every method throws std::exception, with the reason.
 class Instance final : public cuco_ray::Context {
  public:
-  Instance(ncclComm_t comm, cudaStream_t stream, Sizes largest, Buffers buffers, API(options) options);
+  // Collective. A graph cannot capture a default stream, so in place of one the kernel gets a new stream.
+  Instance(const Program& program, const Machine& machine, cudaStream_t stream, const Sizes& largest,
+           const Buffers& buffers, const API(options)& options);
+  void close();  // collective
 
-  void prepare(cudaStream_t caller, const Buffers& given);
-  void step(cudaStream_t caller, const Sizes& dims, const Buffers& given);
-  void close();
-  const Sizes& largest() const { return largest_; }
+  // The kernel may have kept the stream that its constructor saw, so `work` uses that, between two events if need be.
+  template <class Work> void enqueue(cudaStream_t caller, Work work) {
+    report_stall();
+    order(caller, stream);
+    work();
+    order(stream, caller);
+    check(cudaGetLastError(), "a launch");
+  }
+  void prepare();
+  void step();
+
+  void resize(const Sizes& dims);  // for the following steps
+  size_t bytes(size_t tensor) const { return current_.bytes[tensor]; }
+  const Sizes& largest() const { return largest_.dims; }
+  void report_stall() const;
 
   cuco_ray::Tensor tensor(const char* name) override;
   int64_t dim(const char* name) override;
@@ -32,29 +51,26 @@ class Instance final : public cuco_ray::Context {
   cuco_ray::Tensor scratch(size_t bytes) override;
   cudaStream_t side_stream() override;
 
-  // Undoes the set-up in reverse, also after a constructor that threw.
-  struct Cleanup : std::vector<std::function<void()>> {
-    ~Cleanup() {
-      for (; !empty(); pop_back()) back()();
-    }
-  } cleanup;
+  Buffers buffers;  // the ordinary ones may be changed between steps
+  Cleanup cleanup;
 
  private:
-  void refuse_unverified(const std::string& what) const;
-  void inspect_machine();
-  void take(const Buffers& given);
-  void require_memory(size_t tensor) const;
-  void enqueue(cudaStream_t caller, void (*work)(void*, Context&));
-  void report_stall() const;
+  struct View {
+    View(const Sizes& dims, int ranks);
+    Sizes dims;
+    std::vector<size_t> bytes;
+  };
+
+  void order(cudaStream_t first, cudaStream_t then);
   void wait_for_all_ranks();
 
-  const Sizes largest_;
-  const bool allow_unverified_;
-  Sizes dims_;
-  Buffers buffers_;
+  const Program& program_;
+  const Machine machine_;
+  const View largest_;
+  View current_;
+  const View* view_ = &largest_;  // what the kernel sees
   cudaEvent_t event_ = nullptr;
   void* kernel_ = nullptr;
-  bool prepared_ = false;
 };
 
 }  // namespace exported

@@ -15,10 +15,24 @@ struct Dimension {
   bool varies;
 };
 
+// An element's bits. A float has a sign, then its exponent, then its mantissa; an integer has no exponent.
+struct Format {
+  size_t bytes;
+  int exponent_bits;
+};
+
+// How far two right results may be apart.
+struct Tolerance {
+  double relative, absolute;
+  bool any_order;  // the order of its values may depend on timing
+};
+
 struct TensorKind {
   std::string name;
-  size_t item_bytes;
-  bool ordinary, constant;
+  Format format;
+  bool input, output, ordinary, constant;
+  int role, valid_rows;  // places in `roles` and `tensor_kinds`, or -1
+  Tolerance tolerance;
   Sizes (*extents)(const Sizes& dims, int64_t ranks);
 };
 
@@ -29,16 +43,41 @@ struct Role {
 
 struct Range {
   int64_t min, max, step;
+
+  bool holds(int64_t size) const { return min <= size && size <= max && (size - min) % step == 0; }
+};
+
+// Inputs for the self-check, as pieces of samples.bin. A piece that is shorter than its tensor repeats.
+struct Sample {
+  struct Piece {
+    size_t offset, bytes;
+  };
+  Sizes dims;
+  std::vector<std::vector<Piece>> pieces;  // by rank, then by tensor
 };
 
 struct Shape {
   int ranks;
   std::vector<Range> ranges;
+  std::vector<Sample> samples;  // the largest sizes come first
 
   bool holds(const Sizes& dims) const {
-    return std::ranges::equal(dims, ranges, [](int64_t size, Range range) {
-      return range.min <= size && size <= range.max && (size - range.min) % range.step == 0;
+    return std::ranges::equal(ranges, dims, [](Range range, int64_t size) { return range.holds(size); });
+  }
+
+  bool contains(const Shape& other) const {
+    return std::ranges::equal(ranges, other.ranges, [](Range own, Range inner) {
+      return own.holds(inner.min) && own.holds(inner.max) && (inner.min == inner.max || inner.step % own.step == 0);
     });
+  }
+
+  // Its largest sizes up to `limit`. If it has none, it does not hold the result, or the result is over the limit.
+  Sizes largest_within(Sizes limit) const {
+    for (size_t i = 0; i < limit.size(); ++i) {
+      const Range range = ranges[i];
+      limit[i] = range.min + (std::min(limit[i], range.max) - range.min) / range.step * range.step;
+    }
+    return limit;
   }
 };
 

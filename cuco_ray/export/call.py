@@ -1,0 +1,228 @@
+"""NAME.step as code: its signature, and the way between its arguments and the operator's."""
+
+import ast
+import keyword
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from cuco_ray.errors import InputError
+from cuco_ray.export import sizes
+from cuco_ray.model.function import Function, Value
+from cuco_ray.model.workload import Range, Workload
+
+Way = tuple[int | str, ...]  # the indices and keys that lead to a leaf
+
+
+@dataclass(frozen=True)
+class Number:
+    name: str
+    code: str  # over the parameters
+    judged: str  # code for the value that the kernel has built in; empty if only example_inputs knows
+
+
+@dataclass(frozen=True)
+class Result:
+    condition: str
+    code: str
+
+
+class Call:
+    """A CUDA workload is called as if its function took the inputs, and returned the outputs."""
+
+    def __init__(self, workload: Workload, shape: str) -> None:
+        self._workload, self._sizes = workload, workload.shapes[shape]
+        self._dims, self._inputs = list(self._sizes), list(workload.inputs)
+        self._fresh = [name for name in workload.outputs if name not in workload.inputs]
+        if not self._inputs:
+            raise InputError(f"{workload.name} has no input, so a call would not say on which device it is to run.")
+        function = workload.function or self._implied_function()
+        self.module = module_name(function.file)
+
+        self.group = "None"
+        self.conditions: list[str] = []  # that the arguments have the operator's form
+        self.constants: list[str] = []  # that those compare with
+        self.numbers: list[Number] = []
+        self._tensors: dict[str, str] = {}  # name: code over the parameters
+        self._equations = self._shape_equations()
+        self._schema: list[tuple[str, str, str]] = []
+        rebuilt = {name: self._take(value, name, name) for name, value in function.parameters.items()}
+        self.tensors = [self._tensors[name] for name in self._inputs]
+
+        arguments = _arguments(function)
+        if workload.function:  # the defaults may name anything in its file, so they are copied on import
+            arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+        self.signature = ast.unparse(arguments)
+        self.forwarded = _passed(arguments, {name: name for name in rebuilt})
+        self.rebuilt = _passed(arguments, rebuilt)
+        self.schema = self._operator_parameters()
+        self.solutions = self._solve(self._equations, guess=True)[0]
+
+        self.results = [Result(self._code(when), self._give(value)) for when, value in function.results.items()]
+        self.results_use_sizes = any(
+            leaf.kind == "size" for tree in function.results.values() for leaf in tree.leaves()
+        )
+        self.ways = {n: way for tree in function.results.values() for n, way in _ways(tree) if n in self._fresh}
+
+    def _code(self, expression: str) -> str:
+        return sizes.as_code(expression, self._dims)
+
+    def _shape_equations(self) -> dict[str, str]:
+        specs = enumerate(self._workload.inputs.values())
+        return {f"_t[{i}].shape[{axis}]": text for i, spec in specs for axis, text in enumerate(spec.shape)}
+
+    def _solve(self, equations: dict[str, str], *, guess: bool) -> tuple[list[tuple[int, str]], list[str]]:
+        """Code for each dimension by its place, and those that no equation gives: they keep their judged value."""
+        solved: dict[str, str] = {}
+        unsolved = []
+        while len(solved) < len(self._dims):
+            found = sizes.solve(equations, self._dims, list(solved), guess=False)
+            found = found or sizes.solve(equations, self._dims, list(solved), guess=guess)
+            if found is None:
+                name = min((name for name in self._dims if name not in solved), key=self._varies)
+                size = self._sizes[name]
+                found = name, str(size.values[-1] if isinstance(size, Range) else size)
+                unsolved.append(name)
+            solved[found[0]] = found[1]
+        return [(self._dims.index(name), code) for name, code in solved.items()], unsolved
+
+    def _varies(self, name: str) -> int:
+        """A range varies most."""
+        found = [shape[name] for shape in self._workload.shapes.values()]
+        return 2 if any(isinstance(size, Range) for size in found) else int(len(set(found)) > 1)
+
+    def _implied_function(self) -> Function:
+        def free(name: str) -> str:
+            return free(f"{name}_") if keyword.iskeyword(name) or name in parameters else name
+
+        parameters: dict[str, Value] = {}
+        for name in self._inputs:
+            parameters[free(name.lstrip("_") or "x")] = Value(kind="tensor", text=name)
+        listed = [*parameters, "*"]
+        for dim in self._solve(self._shape_equations(), guess=False)[1]:
+            listed.append(
+                (name := free(dim.lstrip("_") or "n")) + ("" if self._varies(dim) else f"={self._sizes[dim]}")
+            )
+            parameters[name] = Value(kind="size", text=dim)
+        listed.append(f"{(name := free('group'))}=None")
+        parameters[name] = Value(kind="group")
+        outputs = tuple(Value(kind="tensor", text=name) for name in self._workload.outputs)
+        result = outputs[0] if len(outputs) == 1 else Value(kind="tuple", items=outputs)
+        return Function(
+            file="step.py", source=f"def step({', '.join(listed)}): ...", parameters=parameters, results={"1": result}
+        )
+
+    def _take(self, value: Value, code: str, name: str) -> str:
+        """Adds the argument at `code` to the operator's. Returns code that makes it again from those."""
+        if value.kind not in ("tensor", "constant", "size", "varying", "group", "tuple", "list", "dict"):
+            raise InputError(f"The step's argument {name} has another form on some ranks, which an export cannot take.")
+        if value.kind == "group":
+            self.group = code
+            return "group"
+        if value.kind == "tensor":
+            if value.text in self._tensors:
+                self.conditions.append(f"{code} is {self._tensors[value.text]}")
+            else:
+                self._tensors[value.text] = code
+                self.conditions.append(f"_isinstance({code}, _Tensor)")
+                mutable = f"(a{len(self._schema)}!)" if value.text in self._workload.outputs else ""
+                self._schema.append((f"Tensor{mutable}", value.text, ""))
+            return f"_t[{self._inputs.index(value.text)}]"
+        if value.kind in ("size", "varying") or (value.kind == "constant" and _is_number(value.text)):
+            return self._take_number(value, code, name)
+        if value.kind == "constant":
+            held = f"_constant{len(self.constants)}"
+            self.conditions.append(
+                f"{code} is None" if value.text == "None" else f"not _isinstance({code}, _Tensor) and {code} == {held}"
+            )
+            self.constants.append(value.text)
+            return held
+        keys = value.keys if value.kind == "dict" else range(len(value.items))
+        kinds = "_Mapping" if value.kind == "dict" else "_Sequence"
+        self.conditions += [f"_isinstance({code}, {kinds})", f"_len({code}) == {len(value.items)}"]
+        self.conditions += [f"{key!r} in {code}" for key in value.keys]
+        pairs = zip(keys, value.items, strict=True)
+        return _container(value, [self._take(item, f"{code}[{key!r}]", f"{name}_{key}") for key, item in pairs])
+
+    def _take_number(self, value: Value, code: str, name: str) -> str:
+        held, name = f"_n[{len(self.numbers)}]", re.sub(r"\W", "_", name, flags=re.ASCII)
+        if value.kind == "size":
+            self._equations[held] = value.text
+        self.conditions.append(f"_isinstance({code}, {'_Integer' if value.kind == 'size' else '_Number'})")
+        self.numbers.append(Number(name, code, self._code(value.text) if value.kind == "size" else value.text))
+        default = value.text if value.kind == "constant" and re.fullmatch(r"[-+.\de]+|True|False", value.text) else ""
+        self._schema.append(("SymInt" if value.kind == "size" else "Scalar", name, default))
+        return held
+
+    def _operator_parameters(self) -> tuple[tuple[str, str, str], ...]:
+        """Only the last may have defaults. The process group's name ends them."""
+        required = max(place for place, (_, _, default) in enumerate(self._schema) if not default)
+        listed = [
+            (kind, name, default * (place > required)) for place, (kind, name, default) in enumerate(self._schema)
+        ]
+        taken = {name for _, name, _ in listed}
+        return (*listed, ("str", next(name for name in ("group", "group_name", "group_") if name not in taken), '""'))
+
+    def _give(self, value: Value) -> str:
+        match value.kind:
+            case "tensor" if value.text in self._fresh:
+                return f"_outputs[{self._fresh.index(value.text)}]"
+            case "tensor":
+                return f"_arguments[0][{self._inputs.index(value.text)}]"
+            case "constant" if value.text.startswith("torch.empty("):  # a tensor without elements
+                return value.text.replace("torch.empty", "_arguments[0][0].new_empty").replace("torch.", "_torch.")
+            case "constant":
+                self.constants.append(value.text)
+                return f"_workload._constant{len(self.constants) - 1}"
+            case "size":
+                return self._code(value.text)
+            case "tuple" | "list" | "dict":
+                return _container(value, [self._give(item) for item in value.items])
+        raise InputError(
+            f"The step of {self._workload.name} returns a value that is no tensor and differs between sizes or ranks, "
+            "which its kernel does not compute. Return it as a tensor, or leave it out."
+        )
+
+
+def module_name(file: str) -> str:
+    name = re.sub(r"\W", "_", PurePosixPath(file).stem, flags=re.ASCII)
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"step_{name}"
+
+
+def _is_number(source: str) -> bool:
+    return bool(re.fullmatch(r"-?[\d.][-+.\de]*|True|False", source))
+
+
+def _container(value: Value, items: list[str]) -> str:
+    if value.kind == "dict":
+        return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(value.keys, items, strict=True)) + "}"
+    return f"[{', '.join(items)}]" if value.kind == "list" else f"({''.join(f'{item}, ' for item in items)})"
+
+
+def _ways(value: Value, way: Way = ()) -> Iterator[tuple[str, Way]]:
+    if value.kind == "tensor":
+        yield value.text, way
+    for place, item in enumerate(value.items):
+        yield from _ways(item, (*way, value.keys[place] if value.keys else place))
+
+
+def _arguments(function: Function) -> ast.arguments:
+    """Without annotations. A function that is no `def` of its file takes all by position."""
+    definitions = [
+        n for n in ast.parse(function.source).body if isinstance(n, ast.FunctionDef) and n.name == function.name
+    ]
+    if not definitions:
+        return ast.arguments([], [ast.arg(name) for name in function.parameters], None, [], [], None, [])
+    for node in ast.walk(definitions[-1].args):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return definitions[-1].args
+
+
+def _passed(arguments: ast.arguments, codes: dict[str, str]) -> str:
+    passed = [codes[argument.arg] for argument in (*arguments.posonlyargs, *arguments.args)]
+    passed += [f"*{codes.get(arguments.vararg.arg, '()')}"] if arguments.vararg else []
+    passed += [f"{argument.arg}={codes[argument.arg]}" for argument in arguments.kwonlyargs]
+    passed += [f"**{codes.get(arguments.kwarg.arg, '{}')}"] if arguments.kwarg else []
+    return ", ".join(passed)

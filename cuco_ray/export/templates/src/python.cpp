@@ -1,0 +1,230 @@
+// The native half of the Python package. It takes addresses as integers, so it fits any version of PyTorch.
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include <cstring>
+#include <memory>
+#include <optional>
+
+#include "self_check.h"
+
+using namespace exported;
+
+namespace {
+
+// A communicator, and the stream that its steps run on.
+struct Link {
+  Machine machine;
+  cudaStream_t stream;
+  bool for_default_stream;
+
+  // A blocking stream is ordered with the default stream by CUDA itself, which is cheaper than events.
+  cudaStream_t stream_for(cudaStream_t caller) const { return !caller && for_default_stream ? stream : caller; }
+};
+
+// An instance with its symmetric tensors.
+struct Engine {
+  const Link& link;
+  Cleanup memory;
+  std::optional<Instance> instance;
+  Sizes dims;
+};
+
+struct OnDevice {
+  explicit OnDevice(int wanted) : wanted(wanted) {
+    CHECK(cudaGetDevice, &before);
+    if (before != wanted) CHECK(cudaSetDevice, wanted);
+  }
+  ~OnDevice() {
+    if (before != wanted) cudaSetDevice(before);
+  }
+  int wanted, before;
+};
+
+// Runs `work` without the GIL. False if it threw; a Python exception is set then.
+template <class Work> bool released(Work work) {
+  if (PyErr_Occurred()) return false;
+  PyObject* kind = nullptr;
+  std::string reason;
+  PyThreadState* const state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (const Hang& error) {
+    kind = PyExc_TimeoutError, reason = error.what();
+  } catch (const std::exception& error) {
+    kind = PyExc_RuntimeError, reason = error.what();
+  }
+  PyEval_RestoreThread(state);
+  if (kind) PyErr_SetString(kind, reason.c_str());
+  return !kind;
+}
+
+template <class T> T* address(PyObject* number) { return static_cast<T*>(PyLong_AsVoidPtr(number)); }
+
+void read_sizes(PyObject* tuple, Sizes& sizes) {
+  sizes.resize(dimensions.size());
+  for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, i));
+}
+
+bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
+  return uintptr_t(a) < uintptr_t(b) + b_bytes && uintptr_t(b) < uintptr_t(a) + a_bytes;
+}
+
+// The judge gives a kernel aligned tensors, of which none shares memory with one that is written.
+bool lie_as_judged(const Instance& instance, void* const* given) {
+  for (size_t i = 0; i < tensor_kinds.size(); ++i) {
+    if (tensor_kinds[i].ordinary && uintptr_t(given[i]) % verified_alignment) return false;
+    for (size_t other = 0; other < tensor_kinds.size(); ++other) {
+      const TensorKind& kind = tensor_kinds[other];
+      const Buffer& own = instance.buffers[other];
+      if (other != i && kind.output && overlap(given[i], instance.bytes(i), given[other], instance.bytes(other))) return false;
+      if (!kind.ordinary && (other != i || given[i] != own.data) && overlap(given[i], instance.bytes(i), own.data, own.bytes))
+        return false;
+    }
+  }
+  return true;
+}
+
+void copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
+  if (to != from && bytes) CHECK(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDeviceToDevice, stream);
+}
+
+void enqueue_work(Instance& instance, void* const* given, bool prepare, bool step) {
+  for (size_t i = 0; i < tensor_kinds.size(); ++i) {
+    const TensorKind& kind = tensor_kinds[i];
+    Buffer& own = instance.buffers[i];
+    if (kind.ordinary) own.data = given[i];
+    else if (kind.input && (kind.constant ? prepare : step)) copy(own.data, given[i], instance.bytes(i), instance.stream);
+  }
+  if (prepare) instance.prepare();
+  if (!step) return;
+  instance.step();
+  for (size_t i = 0; i < tensor_kinds.size(); ++i)
+    if (tensor_kinds[i].output) copy(given[i], instance.buffers[i].data, instance.bytes(i), instance.stream);
+}
+
+// unique_id() -> bytes
+PyObject* unique_id(PyObject*, PyObject*) {
+  ncclUniqueId id;
+  return released([&] { CHECK(ncclGetUniqueId, &id); }) ? PyBytes_FromStringAndSize(id.internal, sizeof id) : nullptr;
+}
+
+// probe(device): raises if this library's CUDA cannot use the device, before any rank waits for it.
+PyObject* probe(PyObject*, PyObject* number) {
+  const int device = PyLong_AsLong(number);
+  return released([&] { OnDevice on(device); CHECK(cudaSetDevice, device); }) ? Py_BuildValue("") : nullptr;
+}
+
+// connect(id, rank, ranks, device, stream) -> (link, how the machine differs from the verified one)
+PyObject* connect_ranks(PyObject*, PyObject* arguments) {
+  PyObject *bytes, *caller;
+  int rank, ranks, device;
+  if (!PyArg_ParseTuple(arguments, "SiiiO", &bytes, &rank, &ranks, &device, &caller)) return nullptr;
+  ncclUniqueId id{};
+  memcpy(&id, PyBytes_AsString(bytes), min<size_t>(PyBytes_Size(bytes), sizeof id));
+  cudaStream_t stream = address<CUstream_st>(caller);
+  Link* link;
+  const bool done = released([&] {
+    OnDevice on(device);
+    ncclComm_t comm;
+    CHECK(ncclCommInitRank, &comm, ranks, id, rank);
+    link = new Link{Machine(comm), stream, !stream};
+    if (!stream) CHECK(cudaStreamCreate, &link->stream);
+  });
+  return done ? Py_BuildValue("Ns", PyLong_FromVoidPtr(link), link->machine.difference().c_str()) : nullptr;
+}
+
+// disconnect(link)
+PyObject* disconnect(PyObject*, PyObject* number) {
+  const std::unique_ptr<Link> link(address<Link>(number));
+  const bool done = released([&] {
+    OnDevice on(link->machine.device);
+    CHECK(ncclCommDestroy, link->machine.comm);
+    if (link->for_default_stream) CHECK(cudaStreamDestroy, link->stream);
+  });
+  return done ? Py_BuildValue("") : nullptr;
+}
+
+// create(link, is the winner, place of the shape to check or -1, largest dims, engine to share with or 0, sms, timeout)
+// -> (engine, address of each tensor)
+PyObject* create(PyObject*, PyObject* arguments) {
+  PyObject *number, *dims, *shared;
+  int is_winner, shape;
+  API(options) options{};
+  if (!PyArg_ParseTuple(arguments, "OpiOOid", &number, &is_winner, &shape, &dims, &shared, &options.sms,
+                        &options.timeout_seconds))
+    return nullptr;
+  const Engine* const share = address<Engine>(shared);
+  Engine* made;
+  const Link& link = *address<Link>(number);
+  Sizes largest;
+  read_sizes(dims, largest);
+  const bool done = released([&] {
+    const Machine& machine = link.machine;
+    OnDevice on(machine.device);
+    CHECK(cudaDeviceSynchronize);  // the application's own collectives must not run beside those of the set-up
+    if (shape >= 0) self_check(machine, judged_shapes.at(shape), options);
+    std::unique_ptr<Engine> engine(new Engine{link});
+    Buffers buffers(tensor_kinds.size());
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      if (tensor_kinds[i].ordinary) continue;
+      if (share && !tensor_kinds[i].constant) buffers[i] = share->instance->buffers[i];
+      else buffers[i] = machine.borrow(tensor_bytes(i, largest, machine.ranks), true, engine->memory);
+    }
+    engine->instance.emplace(is_winner ? winner : baseline, machine, link.stream, largest, buffers, options);
+    made = engine.release();
+  });
+  if (!done) return nullptr;
+  PyObject* const addresses = PyTuple_New(tensor_kinds.size());
+  for (size_t i = 0; i < tensor_kinds.size(); ++i)
+    PyTuple_SetItem(addresses, i, PyLong_FromVoidPtr(made->instance->buffers[i].data));
+  return Py_BuildValue("NN", PyLong_FromVoidPtr(made), addresses);
+}
+
+// destroy(engine)
+PyObject* destroy(PyObject*, PyObject* number) {
+  Engine* const engine = address<Engine>(number);
+  const bool done = released([&] {
+    OnDevice on(engine->link.machine.device);
+    std::unique_ptr<Engine>(engine)->instance->close();
+  });
+  return done ? Py_BuildValue("") : nullptr;
+}
+
+// run(engine, stream, dims, 1 to step + 2 to prepare, address of each tensor) -> False, with nothing done, if they lie badly
+PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  constexpr size_t leading = 4, most_tensors = 64;
+  if (size_t(count) != leading + tensor_kinds.size()) return PyErr_Format(PyExc_TypeError, "one address for each tensor");
+  Engine& engine = *address<Engine>(arguments[0]);
+  const cudaStream_t caller = engine.link.stream_for(address<CUstream_st>(arguments[1]));
+  read_sizes(arguments[2], engine.dims);
+  const long work = PyLong_AsLong(arguments[3]);
+  void* given[most_tensors];
+  for (size_t i = 0; i < tensor_kinds.size(); ++i) given[i] = address<void>(arguments[leading + i]);
+  bool fits;
+  const bool done = released([&] {
+    Instance& instance = *engine.instance;
+    instance.resize(engine.dims);
+    fits = !(work & 1) || lie_as_judged(instance, given);
+    if (!fits) return;
+    OnDevice on(engine.link.machine.device);
+    instance.enqueue(caller, [&] { enqueue_work(instance, given, work & 2, work & 1); });
+  });
+  return done ? PyBool_FromLong(fits) : nullptr;
+}
+
+PyMethodDef functions[] = {
+    {"unique_id", unique_id, METH_NOARGS},
+    {"probe", probe, METH_O},
+    {"connect", connect_ranks, METH_VARARGS},
+    {"disconnect", disconnect, METH_O},
+    {"create", create, METH_VARARGS},
+    {"destroy", destroy, METH_O},
+    {"run", reinterpret_cast<PyCFunction>(run), METH_FASTCALL},
+    {},
+};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() { return PyModule_Create(&definition); }

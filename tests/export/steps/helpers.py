@@ -1,0 +1,2 @@
+def scale(x, gain):
+    return x * gain
