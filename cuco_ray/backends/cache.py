@@ -89,7 +89,7 @@ def entry(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
             if not _is_whole(folder):
-                with tempfile.TemporaryDirectory(dir=folder.parent, prefix="draft-") as draft:
+                with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{key}.draft-") as draft:
                     fill(Path(draft))
                     Path(draft, _CONTENTS).write_text(json.dumps(_contents(Path(draft))))
                     shutil.rmtree(folder, ignore_errors=True)
@@ -134,8 +134,10 @@ def _prune() -> None:
             if (listing := folder / _CONTENTS).exists():
                 size = sum(size for size, _ in json.loads(listing.read_text()).values())
                 entries.append((listing.stat().st_mtime, size, folder))
-            elif re.fullmatch(r"draft-\w+|[0-9a-f]{32}", folder.name) and now - folder.stat().st_mtime > 86400:
-                shutil.rmtree(folder)
+            elif re.fullmatch(r"[0-9a-f]{32}(\.draft-\w+)?", folder.name):
+                with filelock.FileLock(folder.with_suffix(".lock"), timeout=0):  # nobody is filling it
+                    if not listing.exists():
+                        shutil.rmtree(folder)
     for used, size, folder in sorted(entries, reverse=True):
         room -= size
         if room < 0 and now - used > _IN_USE_SECONDS and re.fullmatch(r"[0-9a-f]{32}", folder.name):

@@ -175,7 +175,8 @@ def run(
 def on_exit(script: str, *arguments: str) -> Iterator[None]:
     """Run a shell script when the block ends, or when this process is killed in it."""
     command, quiet = ["sh", "-c", f"read -r _\n{script}", "sh", *arguments], subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+    env = {"PATH": os.environ.get("PATH", os.defpath)}  # a private Ray ends whatever inherits its mark
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
         yield
 
 
