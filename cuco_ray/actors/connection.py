@@ -25,11 +25,14 @@ from cuco_ray.errors import InputError, SetupError
 
 _USERS_HOME = "CUCO_RAY_USERS_HOME"
 _MARK = "CUCO_RAY_PRIVATE_RAY"  # in the environment of a private Ray's processes, with its own folder as the value
-_LONGEST_TEMP = 24  # Ray's socket paths add up to 83 bytes, and Unix allows 107
+_LONGEST_TEMP = 16  # Ray's socket paths add about 90 bytes, and Unix allows 107
 
-# Kill what has the mark $1, then remove the folders.
+# Ray's servers die with us, but its agents and workers would linger. Kill those marked $1, then remove the folders.
 _JANITOR = """mark=$1; shift
-for _ in 1 2 3; do grep -lzxsF "$mark" /proc/[0-9]*/environ | cut -d/ -f3 | xargs -r kill -KILL; sleep 0.05; done
+for _ in 1 2 3; do
+  grep -lzxsF "$mark" /proc/[0-9]*/environ | xargs -r grep -lzs ^RAY_RAYLET_PID= | cut -d/ -f3 | xargs -r kill -KILL
+  sleep 0.05
+done
 rm -rf "$@"
 """
 
@@ -155,9 +158,11 @@ def _job_config(*first: str) -> Any:
 @contextlib.contextmanager
 def _janitor() -> Iterator[tuple[str, str]]:
     """Folders for a private Ray's workers and for Ray itself. They go with all its processes, even on our SIGKILL."""
-    base = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    base = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
     scratch = tempfile.mkdtemp(prefix="cuco-ray-")
-    logs = tempfile.mkdtemp(prefix="cuco-ray-", dir=base if len(os.fsencode(base)) <= _LONGEST_TEMP else "/tmp")
+    logs = tempfile.mkdtemp(
+        prefix="cuco-ray-", dir=base if len(bytes(base)) <= _LONGEST_TEMP and base.is_dir() else "/tmp"
+    )
     with on_exit(_JANITOR, f"{_MARK}={scratch}", scratch, logs):
         yield scratch, logs
 
