@@ -100,7 +100,7 @@ def compare(measured: dict[str, Any]) -> None:
     screened, seconds = {}, []
     for name, source in sources.items():
         start = time.monotonic()
-        screened[name] = sim.screen(make_job("cuda", SHAPE), hardware, source)
+        screened[name] = sim.race_check(make_job("cuda", SHAPE), hardware, source, "quick")
         seconds.append(time.monotonic() - start)
 
     def outcome(verdict: Verdict | None) -> str:
@@ -115,7 +115,7 @@ def compare(measured: dict[str, Any]) -> None:
         "GPU": [name for name in sources if gpu[name].ok],
         "simulator": [name for name in sources if small[name].ok],
     }
-    passes["screen"] = [name for name in sources if screened[name] is None]
+    passes["screen"] = [name for name in sources if screened[name].status != "rejected"]
     for side, passed in passes.items():
         refused, missed = len(correct.keys() - passed), len(passed - correct.keys())
         wrong = len(sources) - len(correct)

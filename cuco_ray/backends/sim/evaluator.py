@@ -7,6 +7,7 @@ from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import age, branches, pauses
 from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
+from cuco_ray.backends.sim.ladder import with_sim_shape
 from cuco_ray.backends.sim.machine import ARCH, GPU_SMS, Machine, simulated_ranks
 from cuco_ray.backends.sim.simulation import UNCHECKED, Cued
 from cuco_ray.errors import BaselineError, CucoError, InputError, SetupError
@@ -66,7 +67,7 @@ class SimEvaluator:
         inspection = Inspection(setup, build, self._job.sim.seconds)
         try:
             microseconds = self._times(inspection)
-            _carry_out(inspection, depth)
+            carry_out(inspection, depth)
         except Failed as failed:
             return _verdict(failed.finding, "check")
         if replaced := [name for name in self._job.shapes if name not in setup.small]:
@@ -105,6 +106,8 @@ def race_check(job: Job, hardware: Hardware, source: str, depth: Depth) -> Verdi
     """The simulator's part of a GPU run. An error means that it could not check the kernel, and says what to do."""
     try:
         machine = Machine.like(job, hardware)
+        if derived := "sim" not in job.workload.shapes:
+            job = with_sim_shape(job, machine.ranks)
         if refusal := _refusal(job, machine):
             return Verdict.error("simulate", "setup", refusal)
         verdict = _race_check(job, machine, source, depth)
@@ -114,6 +117,9 @@ def race_check(job: Job, hardware: Hardware, source: str, depth: Depth) -> Verdi
             return Verdict(status="ok", stage="simulate", checks=(check,))
     except CucoError as error:
         return Verdict.error("simulate", "setup", str(error))
+    if derived and verdict.status == "rejected" and verdict.cause != "race":
+        cure = "Those sizes are a guess, which the kernel need not serve: list a small shape `sim` in workload.yaml."
+        return Verdict.error("simulate", "unchecked", f"{verdict.message}\n{cure}")
     if verdict.status == "rejected" and verdict.cause in _DOUBTFUL:
         return Verdict.error("simulate", "unchecked", f"The simulator cannot check this kernel. {verdict.message}")
     return verdict.model_copy(update={"stage": "simulate"})
@@ -127,7 +133,7 @@ def _race_check(job: Job, machine: Machine, source: str, depth: Depth) -> Verdic
     setup = Setup(job, machine, baseline if isinstance(baseline, Build) else None)
     inspection = Inspection(setup, build, job.sim.screen_seconds if depth == "quick" else job.sim.seconds)
     try:
-        _carry_out(inspection, depth)
+        carry_out(inspection, depth)
     except Failed as failed:
         return _verdict(failed.finding, "simulate")
     return Verdict(status="ok", stage="simulate", verified=depth != "quick", checks=_checks(inspection))
@@ -144,7 +150,7 @@ def _is_the_baselines(message: str, job: Job, source: str) -> bool:
     return bool(quoted) and min(quoted, key=lambda line: (message.index(line[:100]), -len(line))) in theirs
 
 
-def _carry_out(inspection: Inspection, depth: Depth) -> None:
+def carry_out(inspection: Inspection, depth: Depth) -> None:
     setup, job = inspection.setup, inspection.job
     ranks, timed = setup.home.ranks, _timed(setup)
     if depth == "quick" and not setup.beside_gpu:
@@ -171,8 +177,10 @@ def _carry_out(inspection: Inspection, depth: Depth) -> None:
 
     real_sms = setup.home.sms if setup.beside_gpu or job.sms else GPU_SMS
     _with_real_sms(inspection, min([ranks, *(count for count in other_ranks if count > 1)]), real_sms)
-    branches.check(inspection, [ranks, *other_ranks], real_sms)
+    branches.check(inspection, other_ranks, real_sms)
     pauses.check(inspection)
+    for check in (check for check in checks if check.steps[-1].draw.sizes):
+        pauses.between_sizes(inspection, check)
     age.check(inspection)
     for check in (check for check in checks if check.long):
         steps = [

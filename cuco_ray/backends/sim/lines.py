@@ -24,7 +24,7 @@ def name_lines(job: Job, build: Build, message: str) -> str:
     """Replace each @address@, and quote the lines of the kernel and of the workload's headers that come up."""
     files = files_of(job, build)
     addresses = sorted({int(match[2], 16) for match in _SITE.finditer(message)} - set(_JUDGE))
-    chains = _inlined_at(job, build, addresses)
+    chains = inlined_at(job, build, addresses)
     quotes: dict[Line, str] = {}
 
     def name(match: re.Match[str]) -> str:
@@ -46,7 +46,7 @@ def name_lines(job: Job, build: Build, message: str) -> str:
 def own_sites(job: Job, build: Build, sites: Collection[int]) -> set[int]:
     """Those that lie in the kernel or the workload's headers, and not in a header part."""
     files = files_of(job, build)
-    return {site for site, chain in _inlined_at(job, build, sorted(sites)).items() if chain and chain[0][0] in files}
+    return {site for site, chain in inlined_at(job, build, sorted(sites)).items() if chain and chain[0][0] in files}
 
 
 def files_of(job: Job, build: Build) -> dict[str, str]:
@@ -63,7 +63,7 @@ def _label(line: Line) -> str:
     return f"line {number}" if file == "kernel.cu" else f"{file}:{number}"
 
 
-def _inlined_at(job: Job, build: Build, addresses: list[int]) -> dict[int, list[Line]]:
+def inlined_at(job: Job, build: Build, addresses: list[int]) -> dict[int, list[Line]]:
     """For each address, its line and those of the calls inlined there, less the simulator's and the system's."""
     chains: dict[int, list[Line]] = {}
     if not addresses or not shutil.which("addr2line"):

@@ -29,15 +29,13 @@ _OVERHEADS = {"host_launch": 3.0, "host_call": 0.5, "launch_gap": 1.5, "collecti
 
 def simulated_ranks(workload: Workload, ranks: int) -> int:
     """More than the simulator has are checked at the most that the `sim` shape allows."""
-    if ranks <= MAX_RANKS or "sim" not in workload.shapes:
+    if ranks <= MAX_RANKS:
         return ranks
     for fewer in range(MAX_RANKS, 1, -1):
         with contextlib.suppress(ValueError):
-            workload.bytes_per_rank("sim", fewer)
+            workload.bytes_per_rank("sim" if "sim" in workload.shapes else "default", fewer)
             return fewer
-    raise InputError(
-        f"The simulator runs at most {MAX_RANKS} ranks, and the shape `sim` of {workload.name} needs more."
-    )
+    raise InputError(f"The simulator runs at most {MAX_RANKS} ranks, and the shapes of {workload.name} need more.")
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,8 @@ class Machine:
         ranks, team = simulated_ranks(job.workload, hardware.ranks), hardware.lsa_team_size or 1
         most = min(team, ranks if team >= hardware.ranks else max(ranks // 2, 1))
         team = next(size for size in range(most, 0, -1) if ranks % size == 0)
-        return cls(ranks, team, hardware.sms, gin=hardware.gin != "none", multimem=hardware.multimem)
+        atomics = getattr(hardware, "peer_atomics", True)
+        return cls(ranks, team, hardware.sms, hardware.gin != "none", hardware.multimem, atomics)
 
     def rates(self, settings: SimSettings) -> dict[str, float]:
         # Links shrink with the SMs, so that computing and sending keep the proportion of a whole GPU.

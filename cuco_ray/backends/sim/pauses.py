@@ -39,6 +39,17 @@ def check(inspection: Inspection) -> None:
         inspection.note(f"a rank paused at each of {count} synchronising accesses in turn, while the others ran ahead")
 
 
+def between_sizes(inspection: Inspection, sweep: plan.Check) -> None:
+    """A sweep of sizes once more, with the ranks taking turns to be paused at every point."""
+    opening = len(plan.opening())
+    steps = [
+        Cued(step.draw, Disturbance.PAUSED, at // _GROUP % sweep.ranks, optional=at >= _GROUP, aligned=at % _GROUP == 0)
+        for at, step in enumerate(sweep.steps[opening:])
+    ]
+    how = inspection.mode(inspection.job.sim.probe_seconds)
+    inspection.require(inspection.run(sweep.shape, sweep.ranks, [*sweep.steps[:opening], *steps], how))
+
+
 def _steps(points: Mapping[tuple[int, int], Point], ranks: int, chance: random.Random, *, required: bool) -> list[Cued]:
     """Each point at its largest sizes; then, as the budget allows, between other sizes and in single blocks."""
 

@@ -61,8 +61,7 @@ def simulate(
         for name, spec in workload.tensors.items()
     ]
     model = wire.MachineModel(
-        **dataclasses.asdict(machine),
-        **machine.rates(job.sim),
+        **(dataclasses.asdict(machine) | machine.rates(job.sim)),
         graph=workload.graph,
         seed=job.sim.seed,
         scratch_bytes=job.judge.scratch_gib * 2**30,

@@ -143,6 +143,7 @@ class Report:
     message: str = ""
     failed_step: int = -1
     in_one_block: bool = False  # the finding is a race between threads of one block
+    refused: bool = False  # the finding is the kernel's own: an exception or an assertion
     outputs: Sequence[Output] = ()
     microseconds: float = 0  # of the timed step, on the slowest rank
     work: int = 0
@@ -150,6 +151,7 @@ class Report:
     shared_sites: Sequence[int] = ()  # those that ran and that synchronise or touch a peer
     pause_points: Sequence[PausePoint] = ()
     unfinished_launch: int = -1  # the first one, when scouting
+    launches: int = 0  # the most of any rank, if its host has enqueued all its steps
     counters: int = 0  # words of the kernel's state that grow with each step
     jumps: Sequence[Jump] = ()
     turnovers: Sequence[int] = ()  # the ages at which a counter wrapped, changed its sign or left its course

@@ -19,10 +19,19 @@ class Simulator:
     def blank(self, device="", host=""):
         return self.read("blank.cu").replace("// DEVICE", device).replace("// HOST", host)
 
-    def job(self, ranks=2, n=1027, **fields):
+    def edited(self, source, *edits):
+        """`edits` are texts and their replacements, in turn."""
+        for old, new in zip(edits[::2], edits[1::2], strict=True):
+            assert old in source
+            source = source.replace(old, new)
+        return source
+
+    def job(self, ranks=2, n=1027, listed=None, **fields):
+        """`listed` has the sizes of the shapes besides `sim`."""
         workload = workloads.load(Path(__file__).parents[3] / "examples/scale_allgather")
         headers = {path.name: path.read_text() for path in KERNELS.glob("*.cuh")}
-        workload = workload.model_copy(update={"headers": headers, "shapes": workload.shapes | {"sim": {"n": n}}})
+        shapes = {name: {"n": size} for name, size in {"sim": n, "default": n, **(listed or {})}.items()}
+        workload = workload.model_copy(update={"headers": headers, "shapes": shapes})
         return Job(**{"workload": workload, "backend": "sim", "shapes": ("sim",), "ranks": ranks, **fields})
 
     def judge(self, source, depth="quick", **fields):

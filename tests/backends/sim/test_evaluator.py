@@ -1,4 +1,4 @@
-"""Verdicts, the model of time, and the screen before a GPU."""
+"""Verdicts, the model of time, and the race check of a GPU run."""
 
 import pytest
 
@@ -15,7 +15,9 @@ def changed(job, **fields):
 
 
 def test_the_baseline_ties_with_itself_and_says_modelled(simulator):
-    verdict = simulator.judge(simulator.job().workload.baseline, "final", judge={"long_run_steps": 300})
+    baseline, listed = simulator.job().workload.baseline, {"default": 1 << 20, "odd": 262147}
+    verdict = simulator.judge(baseline, "final", listed=listed, judge={"long_run_steps": 300})
+    assert verdict.verified
     assert (verdict.speedup, verdict.timing, verdict.beats_baseline) == (1, "modelled", False)
     assert verdict.covered == (("sim", 2), ("sim", 4))
     assert int(verdict.checks[0].split()[0]) > 300
@@ -23,9 +25,8 @@ def test_the_baseline_ties_with_itself_and_says_modelled(simulator):
 
 
 def test_only_a_shape_that_is_too_large_is_replaced(simulator):
-    job = simulator.job(shapes=("odd", "default"))
-    with cascade.Cascade(changed(job, shapes=job.workload.shapes | {"odd": {"n": 2001}})) as judge:
-        verdict = judge.judge(simulator.blank(), "quick")
+    verdict = simulator.judge(simulator.blank(), shapes=("odd", "default"), listed={"default": 1 << 20, "odd": 2001})
+    assert not verdict.verified
     assert [time.shape for time in verdict.shapes] == ["odd", "sim"]
     assert verdict.checks[-2:] == (
         "shape sim is timed in place of default",
@@ -37,7 +38,7 @@ def test_only_a_would_be_champion_gets_the_full_check(simulator):
     with cascade.Cascade(simulator.job(judge={"long_run_steps": 16})) as judge:
         build = cascade.build(judge.job, judge.hardware, simulator.blank())
         speedup = judge.evaluator.judge(build).speedup
-        depths = [judge.evaluator.judge(build, to_beat=speedup * factor).depth for factor in (0.9, 1.1)]
+        depths = [cascade.evaluate(judge.evaluator, build, "quick", speedup * factor).depth for factor in (0.9, 1.1)]
     assert depths == ["full", "quick"]
 
 
@@ -84,80 +85,110 @@ def test_a_wrong_baseline_stops_the_job(simulator):
 
 @pytest.mark.parametrize(
     ("fields", "words"),
-    [({"ranks": 16}, "at most 8 ranks"), ({"sim": {"nodes": 3}}, "sim.nodes"), ({"n": 1 << 26}, "shape `sim`")],
+    [({"sim": {"nodes": 3}}, "sim.nodes"), ({"n": 1 << 26}, "shape `sim`")],
 )
 def test_what_it_cannot_model_is_refused(simulator, fields, words):
     with pytest.raises(InputError, match=words):
         sim.SimEvaluator(simulator.job(**fields))
 
 
-def test_without_a_compiler_only_the_screen_goes_on(simulator, monkeypatch, tmp_path):
+def test_more_than_eight_ranks_are_checked_at_eight(simulator):
+    source = simulator.blank(host="assert(ctx.ranks == 8 && ctx.local_ranks == LOCAL);")
+    verdict = simulator.judge(source.replace("LOCAL", "8"), ranks=16, n=99)
+    assert verdict.covered == (("sim", 8),)
+    assert "8 simulated ranks stand in for 16" in verdict.checks
+
+    hardware = GPU.model_copy(update={"ranks": 16, "nodes": 2, "lsa_team_size": 8, "gin": "native"})
+    job, hybrid = simulator.job(ranks=16, n=99, backend="cuda"), simulator.read("hybrid.cu")
+    assert sim.race_check(job, hardware, hybrid, "quick").ok
+    assert "outside this rank's LSA team" in sim.race_check(job, hardware, simulator.blank(), "quick").message
+
+
+def race_check(simulator, source, depth, hardware=GPU, **fields):
+    job = simulator.job(backend="cuda", n=300, judge={"long_run_steps": 100}, **fields)
+    return sim.race_check(job, hardware, source, depth)
+
+
+def test_without_a_compiler_nothing_is_checked(simulator, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert sim.screen(simulator.job(backend="cuda"), GPU, simulator.blank()) is None
+    assert race_check(simulator, simulator.blank(), "quick").cause == "setup"
     with pytest.raises(SetupError, match=r"g\+\+"):
         sim.compile_kernel(simulator.job(), simulator.blank())
 
 
-def test_the_screen_rejects_a_race(simulator):
+def test_a_race_stops_a_kernel_before_the_gpu(simulator):
     source = simulator.read("ordered/shared_tiles.cu")
-    job = simulator.job(backend="cuda")
-    assert sim.screen(job, GPU, source) is None
-    verdict = sim.screen(job, GPU, source.replace("s.barrier();", "", 1))
+    assert race_check(simulator, source, "quick").ok
+    verdict = race_check(simulator, source.replace("s.barrier();", "", 1), "quick")
     assert (verdict.status, verdict.stage, verdict.cause, verdict.speedup) == ("rejected", "simulate", "race", None)
 
 
-@pytest.mark.parametrize("statement", ['asm("exit;");', "__unknown();", "for (;;) atomicAdd(s.flags.as<int>(), 1);"])
-def test_the_screen_passes_on_what_it_cannot_run(simulator, statement):
-    job = simulator.job(backend="cuda", sim={"screen_seconds": 0.1})
-    assert sim.screen(job, GPU, simulator.blank(device=statement)) is None
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [("__unknown(s.rank);", "unsupported"), ("for (;;) atomicAdd(s.flags.as<int>(), 1);", "budget")],
+)
+def test_what_the_simulator_cannot_run_is_an_error_and_not_verified(simulator, statement, cause):
+    verdict = race_check(simulator, simulator.blank(device=statement), "full", sim={"seconds": 0.1})
+    assert (verdict.status, verdict.cause, verdict.verified) == ("error", cause, False)
 
 
-def test_the_screen_lets_a_kernel_count_on_the_gpus_sms(simulator):
+def test_only_a_line_that_the_baseline_has_too_is_excused(simulator):
+    job, source = simulator.job(backend="cuda"), simulator.blank(device="__unknown(s.rank);")
+    job = changed(job, baseline=source)
+    verdict = sim.race_check(job, GPU, f"{source}// another kernel", "full")
+    assert (verdict.status, verdict.verified) == ("ok", False)
+    assert sim.race_check(job, GPU, simulator.blank(device="__unknown(s.ranks);"), "full").cause == "unsupported"
+
+
+def test_a_kernel_may_count_on_the_gpus_sms(simulator):
     all_meet = """
         if (threadIdx.x == 0) atomicAdd(s.flags.as<int>(), 1);
         while (threadIdx.x == 0 && *s.flags.as<volatile int>() < (s.number + 1) * gridDim.x) {}
     """
     source = simulator.blank(device=all_meet).replace("extra<<<2, 64", "extra<<<20, 1024")
-    job = simulator.job(backend="cuda")
-    assert sim.screen(job, GPU, source) is None
-    verdict = sim.screen(job, GPU.model_copy(update={"sms": 8}), source)
+    assert race_check(simulator, source, "quick").ok
+    verdict = race_check(simulator, source, "quick", GPU.model_copy(update={"sms": 8}))
     assert verdict.cause == "hang"
     assert "must all be resident" in verdict.message
 
 
-def confirmed(simulator, source, **fields):
-    measured = Verdict(status="ok", stage="time", depth="full", speedup=1.5, ci=(1.4, 1.6), checks=("on the GPU",))
-    job = simulator.job(backend="cuda", judge={"long_run_steps": 100}, **fields)
-    assert sim.screen(job, GPU, source) is None
-    assert cascade.needs_confirming(job, measured)
-    return cascade.confirm(job, GPU, source, measured)
-
-
 def test_a_gpus_champion_is_rejected_for_a_race_late_in_the_long_run(simulator):
-    source = simulator.read("ordered/shared_tiles.cu").replace("s.barrier();", "if (s.number != 60) s.barrier();", 1)
-    verdict = confirmed(simulator, source)
-    assert (verdict.status, verdict.stage, verdict.cause, verdict.speedup) == ("rejected", "simulate", "race", None)
-    assert "in step 60" in verdict.message
+    source = simulator.read("ordered/shared_tiles.cu").replace("s.barrier();", "if (s.number % 45) s.barrier();", 1)
+    assert race_check(simulator, source, "quick").ok
+    verdict = race_check(simulator, source, "full")
+    assert (verdict.status, verdict.stage, verdict.cause) == ("rejected", "simulate", "race")
+    assert "in step 45" in verdict.message
 
 
-@pytest.mark.parametrize("host", ["", "assert(ctx.sms > 2);", "assert(ctx.sms == 24);"])
-def test_a_gpus_champion_keeps_its_measured_figure(simulator, host):
-    verdict = confirmed(simulator, simulator.blank(host=host))
-    assert (verdict.speedup, verdict.ci, verdict.checks[0]) == (1.5, (1.4, 1.6), "on the GPU")
-    assert int(verdict.checks[1].removesuffix(" steps on the simulator")) > 20
+@pytest.mark.parametrize("host", ["", "assert(ctx.sms == 6);"])
+def test_a_gpus_champion_is_verified_on_as_many_sms_as_it_needs(simulator, host):
+    verdict = race_check(simulator, simulator.blank(host=host), "full", GPU.model_copy(update={"sms": 6}))
+    assert (verdict.status, verdict.verified, verdict.speedup) == ("ok", True, None), verdict.message
+    assert int(verdict.checks[0].split()[0]) > 100
 
 
 def test_a_gpus_champion_is_rejected_for_a_race_that_needs_the_gpus_sms(simulator):
-    source = simulator.blank(
-        device="if (threadIdx.x == 0) *s.flags.as<int>() = blockIdx.x;", host="assert(ctx.sms > 4);"
-    )
-    assert confirmed(simulator, source).cause == "race"
+    source = simulator.blank(device="if (threadIdx.x == 0) *s.flags.as<int>() = blockIdx.x;")
+    source = source.replace("extra<<<2,", "extra<<<1 + ctx.sms / 16,")
+    assert race_check(simulator, source, "quick").ok
+    assert race_check(simulator, source, "full").cause == "race"
 
 
-@pytest.mark.parametrize(("statement", "seconds"), [('asm("exit;");', 60), ("", 0.0001)])
-def test_a_gpus_champion_says_when_the_simulator_could_not_finish(simulator, statement, seconds):
-    verdict = confirmed(simulator, simulator.blank(device=statement), sim={"seconds": seconds})
-    assert (verdict.speedup, verdict.checks[1]) == (1.5, "left out: the simulator, which cannot run it")
+def test_a_gpu_run_derives_a_small_shape_if_none_is_listed(simulator):
+    job = changed(simulator.job(backend="cuda", shapes=("default",)), shapes={"default": {"n": 1 << 24}})
+    source = simulator.read("ordered/shared_tiles.cu")
+    assert sim.race_check(job, GPU, source, "quick").ok
+    assert sim.race_check(job, GPU, source.replace("s.barrier();", "", 1), "quick").cause == "race"
+    verdict = sim.race_check(job, GPU, simulator.blank(host="assert(s.n == 1 << 24);"), "quick")
+    assert verdict.status == "error"
+    assert "list a small shape `sim`" in verdict.message
+
+
+def test_a_gpu_without_atomics_between_peers_refuses_them(simulator):
+    source = simulator.blank(device="atomicAdd_system(s.on<int>(1 - s.rank, s.flags), 1);")
+    assert race_check(simulator, source, "quick").ok
+    verdict = race_check(simulator, source, "quick", GPU.model_copy(update={"peer_atomics": False}))
+    assert "no atomics on a peer's memory" in verdict.message
 
 
 def test_a_race_within_a_block_counts_with_any_number_of_sms(simulator):
@@ -166,7 +197,7 @@ def test_a_race_within_a_block_counts_with_any_number_of_sms(simulator):
     assert simulator.judge(source, n=250).ok
     for verdict in (
         simulator.judge(source, "full", n=250),
-        sim.screen(simulator.job(backend="cuda"), GPU, source),
+        sim.race_check(simulator.job(backend="cuda"), GPU, source, "quick"),
     ):
         assert verdict.cause == "race"
         assert "Both are in one block" in verdict.message

@@ -2,6 +2,8 @@
 
 import pytest
 
+from cuco_ray.backends import sim
+
 FRAGMENT = "using namespace nvcuda::wmma; fragment<accumulator, 16, 16, 16, float> c{};"
 ON_THE_DEVICE = [
     (
@@ -101,3 +103,27 @@ def test_endless_work_is_given_up_without_blame(simulator, loop):
     verdict = simulator.judge(simulator.blank(**loop), sim={"seconds": 0.1})
     assert (verdict.status, verdict.cause) == ("error", "budget")
     assert "sim.seconds" in verdict.message
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause", "words"),
+    [
+        ("static std::mutex held; held.lock(); held.lock();", "hang", "mutex"),
+        ("for (;;) fputs(std::string(1 << 16, 65).c_str(), stderr);", "hang", "printed more than"),
+        (
+            "for (int i = 0; i < 2000; ++i) memset(*new (char* volatile)(new char[1 << 20]), 1, 1 << 20);",
+            "crash",
+            "GiB",
+        ),
+    ],
+    ids=["mutex", "stderr", "memory"],
+)
+def test_a_kernel_that_ties_up_its_host_is_stopped(simulator, statement, cause, words):
+    source = f"#include <mutex>\n{simulator.blank(host=statement)}"
+    build = sim.compile_kernel(simulator.job(), source)
+    job = simulator.job(sandbox={"memory_gib": 0.2})
+    judge = sim.SimEvaluator(job)
+    judge.start(sim.compile_kernel(simulator.job(), job.workload.baseline))
+    verdict = judge.judge(build)
+    assert (verdict.status, verdict.cause) == ("rejected", cause), verdict.message
+    assert words in verdict.message

@@ -16,14 +16,14 @@ REMOVALS = [
 
 def drawn(seed):
     draw = random.Random(seed)
-    settings = {"seed": draw.randrange(1000), "sms": draw.randint(2, 5), "long_run_seconds": 0}
+    settings = {"seed": draw.randrange(1000), "sms": draw.randint(2, 5), "long_run_seconds": 0, "probe_seconds": 0}
     return {"ranks": draw.choice([2, 3, 4, 8]), "n": draw.randint(700, 1500), "sim": settings}
 
 
 @pytest.mark.parametrize("path", ORDERED, ids=lambda path: path.stem)
 def test_a_correct_kernel_is_never_rejected(simulator, path):
-    for trial in range(4):
-        verdict = simulator.judge(path.read_text(), "full", **drawn(f"{path.name} {trial}"))
+    for trial, depth in enumerate(["full", "quick", "quick", "quick"]):
+        verdict = simulator.judge(path.read_text(), depth, **drawn(f"{path.name} {trial}"))
         assert verdict.ok, verdict.message
 
 
@@ -90,3 +90,10 @@ def test_a_flag_between_ranks_needs_accesses_that_reach_them(simulator, add, pol
     """
     verdict = simulator.judge(simulator.blank(device=meet))
     assert (verdict.cause == "race" and advice in verdict.message) if advice else verdict.ok, verdict.message
+
+
+def test_writes_of_one_value_do_not_hide_a_write_of_another(simulator):
+    write = "if (threadIdx.x == 0) *s.on<int>(0, s.flags) = VALUE;"
+    assert simulator.judge(simulator.blank(device=write.replace("VALUE", "7"))).ok
+    verdict = simulator.judge(simulator.blank(device=write.replace("VALUE", "7 + s.rank")))
+    assert verdict.message.count("writes it at line 7") == 2

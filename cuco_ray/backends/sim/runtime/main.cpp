@@ -101,6 +101,7 @@ struct Harness {
     try {
       return function(args...);
     } catch (const std::exception& error) {
+      report.refused = true;
       finish("crash", format("rank %d throws an exception: %s", rank.index, error.what()));
     }
   }
@@ -225,6 +226,7 @@ struct Harness {
       run_step(step);
       if (step.ageing) come_to_rest(true);
     }
+    report.launches = std::max<int64_t>(report.launches, rank.launches);
     come_to_rest();
     rank.phase = Phase::destructor, self->step = nullptr;
     for (Instance& made : instances) call<void>("cuco_destroy", made.kernel);

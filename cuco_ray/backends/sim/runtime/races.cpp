@@ -5,7 +5,8 @@ namespace sim {
 
 struct Stamp {
   Tick tick;
-  Site site : 29, strong : 1, block_scope : 1, uncached : 1;  // strong: volatile or atomic
+  Site site : 28, strong : 1, block_scope : 1, uncached : 1;  // strong: volatile or atomic
+  Site as_read : 1;                                           // a write that counts as a read: see confirm_races
   bool operator==(const Stamp&) const = default;
 };
 
@@ -17,7 +18,7 @@ struct Cell {
 
 namespace {
 
-constexpr Site kSplit = 0x1FFFFFFF;  // as a write's site: the two halves have cells of their own
+constexpr Site kSplit = 0x0FFFFFFF;  // as a write's site: the two halves have cells of their own
 
 // A write that conflicts. It is harmless if it turns out to store what was there, as when all threads set a flag.
 struct Suspect {
@@ -91,7 +92,7 @@ const char* advice(Key other, Stamp stamp, bool other_wrote, int how) {
   const Key agent = owner(other);
   report.in_one_block = (self->block || self->engine) && same(kBlock, agent, self->key);
   finish("race", format("two accesses to %s are not ordered.\n  %s, %s it at @%x@\n  %s, %s it at @%x@\n%s",
-                        describe(data).c_str(), describe(agent).c_str(), other_wrote ? "writes" : "reads", other.site,
+                        describe(data).c_str(), describe(agent).c_str(), other_wrote || other.as_read ? "writes" : "reads", other.site,
                         describe(self->key).c_str(), how & kWrite ? "writes" : "reads", self->site,
                         advice(agent, other, other_wrote, how)));
 }
@@ -235,7 +236,13 @@ void each_last_write(const void* address, size_t bytes, const std::function<void
 void confirm_races() {
   for (const Suspect& suspect : suspects) {
     if (!memcmp(suspect.data, &suspect.before, suspect.bytes)) {
-      if (suspect.cell->write == suspect.own) suspect.cell->write = {};
+      // A reader may follow either of the two. A write of another value must follow both, as if they were reads.
+      Cell& cell = *suspect.cell;
+      if (cell.write != suspect.own) continue;
+      cell.write = {};
+      if (suspect.own.strong) continue;
+      cell.read = suspect.own, cell.far_read = suspect.other;
+      cell.read.as_read = true, cell.far_read.as_read |= suspect.other_wrote;
       continue;
     }
     self->site = suspect.own.site;

@@ -92,6 +92,7 @@ void finish(const char* cause, const std::string& message) {
   report.cause = cause, report.message = message, report.work = work;
   report.unfinished_launch = first_unfinished_launch();
   if (*cause && self && self->step) report.failed_step = self->step->number;
+  if (self && !strcmp(cause, "unsupported")) cover(self->site, kSharedSiteRan);  // so that a real run looks for it
   for (size_t site = 0; site < std::min(library_bytes, sizeof coverage); ++site) {
     if (coverage[site] & kBlockRan) report.blocks.push_back(site);
     if (coverage[site] & kSharedSiteRan) report.shared_sites.push_back(site);
@@ -189,6 +190,7 @@ void cuco_sim::waiting_for(const char* what, int peer, int counter, uint64_t exp
 
 extern "C" void __wrap___assert_fail(const char* condition, const char*, unsigned, const char*) {
   ENTER();
+  report.refused = true;
   sim::fail("crash", "the assertion `%s` fails", condition);
 }
 
