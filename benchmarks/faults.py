@@ -176,7 +176,7 @@ class Ordeal:
         ended = time.monotonic()
         wait_for("every process to end", lambda: not descendants(), 20)
         self.linger = max(self.linger, time.monotonic() - ended)
-        drafts = [*self.out.glob(".*draft*"), *self.disk.glob("cache/draft-*")]
+        drafts = [*self.out.glob(".*draft*"), *self.disk.glob("cache/*draft-*")]
         left = [*self.temp.iterdir(), *drafts, *filter(Path.exists, self.ray_folders)]
         assert not left, f"temporary files are left: {left}"
 

@@ -17,6 +17,7 @@ _EXPORTS = {
     "status": "cuco_ray.api",
     "write_report": "cuco_ray.api",
     "export_winner": "cuco_ray.export",
+    "export_file": "cuco_ray.api",
     "init_workload": "cuco_ray.frontends.cuda",
     "diagnose": "cuco_ray.doctor",
     "Config": "cuco_ray.config",
@@ -28,7 +29,7 @@ _EXPORTS = {
 __all__ = list(_EXPORTS)
 
 if TYPE_CHECKING:
-    from cuco_ray.api import analyze, build, evaluate, optimize, resume, status, transform, write_report
+    from cuco_ray.api import analyze, build, evaluate, export_file, optimize, resume, status, transform, write_report
     from cuco_ray.config import Config
     from cuco_ray.doctor import diagnose
     from cuco_ray.errors import CucoError

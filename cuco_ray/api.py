@@ -211,6 +211,40 @@ def _judge(job: Job, settings: Config, source: str, address: str | None) -> tupl
             return cascade.judge(source) if verdict.retry else verdict, cascade.hardware
 
 
+class Rejected(InputError):
+    """The kernel that was to be exported did not pass the judge."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(f"The judge did not accept this kernel: {verdict.message}")
+        self.verdict = verdict
+
+
+def export_file(
+    workload: WorkloadSource,
+    file: str | Path,
+    *,
+    out: str | Path | None = None,
+    name: str | None = None,
+    backend: str = "auto",
+    shape: Names = None,
+    ranks: int | None = None,
+    sms: int | None = None,
+    config: configs.Source = None,
+    address: str | None = None,
+    say: Callable[[str], None] | None = None,
+) -> Path:
+    """Judge one kernel as `evaluate` does, and write it as a package: by default to NAME in the current folder."""
+    from cuco_ray import export
+
+    settings = configs.load(config, workload=workload)
+    job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, sms=sms, address=address)
+    target, source = export.check_exportable(job, out, name), workloads.read_source(Path(file))
+    verdict, hardware = _judge(job, settings, source, address)
+    if not verdict.ok:
+        raise Rejected(verdict)
+    return export.export_kernel(job, hardware, source, verdict, target, name=name, say=say)
+
+
 def _local_cascade(job: Job, settings: Config) -> Cascade:
     if backends.of(job).uses_gpus and settings.cluster.nodes_per_group > 1:
         raise InputError("cluster.nodes_per_group asks for several nodes. Name their Ray cluster with --address.")

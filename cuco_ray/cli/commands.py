@@ -1,14 +1,15 @@
 """One function for each command: call the API, and say what came of it."""
 
-import json
 import shlex
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cuco_ray
 from cuco_ray.cli import describe
-from cuco_ray.cli.outcome import DONE, FAILED, REJECTED, Outcome
+from cuco_ray.cli.outcome import DONE, FAILED, REJECTED, Outcome, printable
+from cuco_ray.errors import InputError
 from cuco_ray.model.verdict import Verdict
 
 _EXIT_CODES = {"ok": DONE, "rejected": REJECTED, "error": FAILED}
@@ -74,11 +75,24 @@ def _report(run: str, out: str | None) -> Outcome:
     return Outcome({"out": str(page)}, str(page))
 
 
-def _export(run: str, out: str | None) -> Outcome:
-    folder = cuco_ray.export_winner(run, out)
-    warning = json.loads((folder / "verified.json").read_text(encoding="utf-8"))["warning"]
-    text = f"Wrote {folder}. Its README.md says how to build and call it."
-    return Outcome({"out": str(folder)}, text, complaint=f"Warning: {warning}" if warning else "")
+def _export(run_or_workload: str, file: str | None, out: str | None, name: str | None, **judging: Any) -> Outcome:
+    from cuco_ray.api import Rejected
+
+    def say(line: str) -> None:
+        print(printable(line), file=sys.stderr)
+
+    if file:
+        try:
+            folder = cuco_ray.export_file(run_or_workload, file, out=out, name=name, say=say, **judging)
+        except Rejected as refusal:
+            return _judged(refusal.verdict, f"{file} was not exported", out=None)
+    elif given := [flag for flag, value in judging.items() if value not in (None, "auto")]:
+        raise InputError(f"--{given[0]} is for `export WORKLOAD FILE`. A run's winner is exported as it was judged.")
+    else:
+        folder = cuco_ray.export_winner(run_or_workload, out, name=name, say=say)
+    # pip takes a bare name for a package of its index.
+    install = shlex.join(["pip", "install", str(folder) if folder.is_absolute() else f"./{folder}"])
+    return Outcome({"out": str(folder)}, f"Wrote {folder}. Install it with: {install}")
 
 
 def _init(folder: str, **flags: Any) -> Outcome:

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import cuco_ray
 from cuco_ray.errors import InputError
-from cuco_ray.reading.text import closest
 
 _DESCRIPTION = """\
 Searches for a faster version of a multi-GPU CUDA step, one that communicates
@@ -26,6 +25,8 @@ exit status: 0 done or accepted, 1 rejected, 2 could not do the job"""
 
 
 def _hint(word: str, known: Iterable[str]) -> str:
+    from cuco_ray.reading.text import closest  # too slow to import for --help
+
     bare = {name.lstrip("-"): name for name in known}
     match = closest(word.lstrip("-"), bare)
     return f". Did you mean {bare[match]}?" if match else ""
@@ -35,6 +36,9 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "workload": {"metavar": "WORKLOAD", "help": "a built-in name, a folder, a PyTorch step's .py, or an MPI program"},
     "file": {"metavar": "FILE", "help": "a .cu file"},
     "run": {"metavar": "DIR", "help": "a run's folder or URI"},
+    "run_or_workload": {"metavar": "RUN|WORKLOAD", "help": "a run's folder or URI, or the workload of FILE"},
+    "[file]": {"metavar": "FILE", "nargs": "?", "help": "a .cu file to judge and export"},
+    "--name": {"metavar": "NAME", "help": "the package's name (default: the workload's)"},
     "folder": {"metavar": "DIR", "help": "the folder to create"},
     "--config": {"metavar": "FILE", "help": "a YAML file of settings, over the workload's own; flags override it"},
     "--backend": {
@@ -101,9 +105,9 @@ COMMANDS: dict[str, tuple[str, str, dict[str, Any] | None]] = {
         {"metavar": "FILE", "help": "the page to write (default: report.html in the run's folder)"},
     ),
     "export": (
-        "write a run's winner as a library that builds on its own",
-        "run",
-        {"metavar": "DIR", "help": "the folder to create (default: export/ in the run's folder)"},
+        "write a run's winner, or a kernel that passes the judge, as a package",
+        f"run_or_workload [file] --name {_JUDGING} --address",
+        {"metavar": "DIR", "help": "the folder to create (default: export/ in the run's folder, or NAME)"},
     ),
     "init": ("write a small workload that already runs, and a config", "folder --from --ranks --define", None),
     "doctor": ("check this machine, or a cluster, and name each cure", "--config --llm --model --address", None),
@@ -132,7 +136,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.allow_abbrev = False
         for argument in (*names.split(), "--json"):
-            command.add_argument(*_SHORT.get(argument, ()), argument, **_ARGUMENTS[argument])
+            command.add_argument(*_SHORT.get(argument, ()), argument.strip("[]"), **_ARGUMENTS[argument])
         if output:
             command.add_argument("-o", "--out", **output)
 

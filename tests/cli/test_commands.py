@@ -55,6 +55,7 @@ def test_a_rejection_exits_with_1_and_sends_no_escape_sequence(cli, tmp_path):
         (["run", WORKLOAD, "--config", "none.yaml"], "none.yaml: no such file"),
         (["status", "."], "not the folder of a run"),
         (["export", "."], "not the folder of a run"),
+        (["export", ".", "--ranks", "4"], "--ranks is for `export WORKLOAD FILE`"),
     ],
 )
 def test_what_cannot_be_done_is_one_object_and_exits_with_2(cli, tmp_path, words, message):
@@ -63,6 +64,15 @@ def test_what_cannot_be_done_is_one_object_and_exits_with_2(cli, tmp_path, words
     assert message in done.json["message"] and message in done.stderr
     assert words[0] != "eval" or done.json.keys() == VERDICT_KEYS
     assert not list(tmp_path.iterdir())
+
+
+def test_export_of_a_file_needs_it_to_pass(cli, tmp_path):
+    (tmp_path / "bad.cu").write_text("int main() {}")
+    done = cli("export", WORKLOAD, "bad.cu", *SIM, cwd=tmp_path)
+    assert done.returncode == 1 and "was not exported: rejected" in done.stdout
+    done = cli("export", WORKLOAD, GALLERY / "accept" / "lsa_push.cu", "--name", "mine", *SIM, cwd=tmp_path)
+    assert done.stdout.endswith("pip install ./mine\n")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.cu", "mine"]
 
 
 def test_analyze(cli):

@@ -111,6 +111,7 @@ def test_a_writer_that_was_taken_for_dead_stops_and_keeps_its_copy(tmp_path):
     with pytest.raises(SetupError, match="kept on this node"):
         run.close()
     assert ids(run.path) == [0, 1]
+    shutil.rmtree(run.path)
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
