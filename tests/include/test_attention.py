@@ -10,6 +10,7 @@ from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.model.source import with_knobs
 
 SPLIT = (Path(__file__).parent / "split_attention.cu").read_text()
+MASKED = workloads.load(Path(__file__).parent / "masked_attention")
 TUNINGS = [{}, {"tile_keys": 64}, {"portable": 1}]
 
 
@@ -19,6 +20,23 @@ def job(backend, ranks, *sizes):
     workload = workloads.load("flash_attention").model_copy(update={"shapes": {**shapes, "sim": largest}})
     judge = JudgeSettings(simulate=False)
     return Job(workload=workload, backend=backend, shapes=tuple(shapes), ranks=ranks, judge=judge)
+
+
+def masked_job(backend, shape):
+    return Job(workload=MASKED, backend=backend, shapes=(shape,), ranks=3, judge=JudgeSettings(simulate=False))
+
+
+def test_both_masks_are_right_with_grouped_queries():
+    with Cascade(masked_job("sim", "sim")) as cascade:
+        verdict = cascade.judge(MASKED.baseline, "quick")
+    assert verdict.ok, verdict.message
+
+
+@pytest.mark.gpu
+def test_both_masks_are_right_in_every_loop():
+    with Cascade(masked_job("cuda", "default")) as cascade:
+        verdicts = [cascade.judge(with_knobs(MASKED.baseline, knobs), "quick") for knobs in TUNINGS]
+    assert [(knobs, v.message) for knobs, v in zip(TUNINGS, verdicts, strict=True) if not v.ok] == []
 
 
 def test_a_launch_resumes_another_at_every_head_dimension():

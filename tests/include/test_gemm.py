@@ -22,6 +22,8 @@ TUNINGS = [
     {"portable": 1, "tile_n": 256},
     {"portable": 1, "tile_m": 64, "tile_n": 32},
 ]
+FORMATS = workloads.load(Path(__file__).parent / "gemm_formats")
+FORMAT_TUNINGS = [{"tile_n": 256, "cluster": 2}, {"tile_m": 64, "cluster": 1, "tile_n": 208}, {"portable": 1}]
 
 
 def job(workload, backend, *shapes, ranks=2):
@@ -32,6 +34,19 @@ def test_groups_and_swiglu_are_right_on_the_simulator():
     with Cascade(job(GROUPED, "sim", "sim")) as cascade:
         verdict = cascade.judge(with_knobs(GROUPED.baseline, TUNINGS[0]), "quick")
     assert verdict.ok, verdict.message
+
+
+def test_every_type_and_layout_is_right_on_the_simulator():
+    with Cascade(job(FORMATS, "sim", "sim")) as cascade:
+        verdict = cascade.judge(FORMATS.baseline, "quick")
+    assert verdict.ok, verdict.message
+
+
+@pytest.mark.gpu
+def test_every_type_and_layout_is_right_in_every_tile_loop():
+    with Cascade(job(FORMATS, "cuda", "default", "narrow")) as cascade:
+        verdicts = [cascade.judge(with_knobs(FORMATS.baseline, knobs), "quick") for knobs in FORMAT_TUNINGS]
+    assert [(knobs, v.message) for knobs, v in zip(FORMAT_TUNINGS, verdicts, strict=True) if not v.ok] == []
 
 
 @pytest.mark.gpu
@@ -60,7 +75,6 @@ def test_an_unaligned_size_is_refused_with_the_cure():
     [
         ("gemm_allgather", "round.await(tile, channel.others());"),
         ("kv_transfer", "round.await(tile, decode);"),
-        ("gemm_reduce_scatter", "round.wait(tile, channel.others(), tile.index);"),
     ],
 )
 def test_the_simulator_sees_a_wait_missing_from_an_epilogue(name, statement):

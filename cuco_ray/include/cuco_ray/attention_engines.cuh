@@ -1,7 +1,7 @@
 // The two ways in which attention.cuh loads and multiplies a tile of keys: Hopper's TMA and wgmma, and the portable
 // cp.async and mma.sync. Both give a warp 16 rows and lay out registers and shared memory alike.
 #pragma once
-#include <cuco_ray/gemm_ptx.cuh>
+#include <cuco_ray/gemm_wgmma.cuh>
 
 namespace cuco_ray::ptx {
 
@@ -10,7 +10,6 @@ CUCO_PTX float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
-CUCO_PTX void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 // Arrives once this thread's cp_async copies have landed.
 CUCO_PTX void cp_async_arrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -153,8 +152,8 @@ template <int Dim, int Keys> struct PortableEngine {
 
  private:
   CUCO_PTX static void multiply(float* sums, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-    ptx::mma(*reinterpret_cast<float(*)[4]>(sums), a, b[0], b[1]);
-    ptx::mma(*reinterpret_cast<float(*)[4]>(sums + 4), a, b[2], b[3]);
+    ptx::mma<bf16>(*reinterpret_cast<float(*)[4]>(sums), a, b[0], b[1]);
+    ptx::mma<bf16>(*reinterpret_cast<float(*)[4]>(sums + 4), a, b[2], b[3]);
   }
 };
 

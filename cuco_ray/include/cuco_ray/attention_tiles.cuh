@@ -25,14 +25,14 @@ template <bool Hopper> struct ExponentTurns {
 // Online softmax for a thread's two rows. Accumulator i belongs to row i / 2 % 2, which four lanes share.
 struct OnlineSoftmax {
   float scale;  // from a score to a power of two
-  float top[2] = {-INFINITY, -INFINITY}, sum[2] = {0, 0}, shrink[2];
+  float top[2] = {lowest_score, lowest_score}, sum[2] = {0, 0}, shrink[2];
 
-  // Turns scores into weights, relative to the highest score so far. Only the first `valid` keys exist.
-  template <int Count, class Turns> CUCO_PTX void weigh(float (&s)[Count], int valid, Turns& turns) {
-    if (valid < 2 * Count) {
-      valid -= threadIdx.x % 4 * 2;
+  // Turns scores into weights, relative to the highest score so far. Each row sees only its first `seen` keys.
+  template <int Count, class Turns> CUCO_PTX void weigh(float (&s)[Count], const int (&seen)[2], Turns& turns) {
+    if (__any_sync(~0u, seen[0] < 2 * Count)) {
+      const int valid[] = {seen[0] - int(threadIdx.x % 4 * 2), seen[1] - int(threadIdx.x % 4 * 2)};
 #pragma unroll
-      for (int i = 0; i < Count; ++i) s[i] = i / 4 * 8 + i % 2 < valid ? s[i] : -INFINITY;
+      for (int i = 0; i < Count; ++i) s[i] = i / 4 * 8 + i % 2 < valid[i / 2 % 2] ? s[i] : -INFINITY;
     }
     float offset[2];
 #pragma unroll
@@ -60,7 +60,7 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < Outputs; ++i) o[i] *= shrink[i / 2 % 2];
 #pragma unroll
-    for (int i = 0; i < Count / 2; ++i) p[i / 4][i % 4] = ptx::pack_bf16(s[2 * i], s[2 * i + 1]);
+    for (int i = 0; i < Count / 2; ++i) p[i / 4][i % 4] = pack_pair<bf16>(s[2 * i], s[2 * i + 1]);
   }
 
   CUCO_PTX float total(int row) const {
@@ -69,7 +69,7 @@ struct OnlineSoftmax {
   }
 };
 
-template <int Dim, int Keys, bool Hopper> class AttentionTiles {
+template <int Dim, int Keys, bool Hopper, AttentionMask Mask> class AttentionTiles {
   using Engine = std::conditional_t<Hopper, HopperEngine<Dim, Keys>, PortableEngine<Dim, Keys>>;
   using Turns = ExponentTurns<Hopper>;
   static constexpr int tile_bytes = KeyTile<Dim, Keys>::bytes;
@@ -80,15 +80,16 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
   static constexpr int spare_registers = Dim < 128 ? 104 : 56, compute_registers = (3 * 168 - spare_registers) / 2;
 
  public:
+  using Plan = AttentionPlan<rows, Mask>;
   static constexpr int threads = 384;
   static constexpr int shared_bytes = stages * 2 * tile_bytes + 1024;  // a swizzled tile is aligned to 1 KiB
 
   explicit AttentionTiles(const AttentionArgs& args)
-      : k_{Engine::source(args.k, args.heads * args.blocks, args.keys), Engine::source(args.first_k, args.heads, args.keys)},
-        v_{Engine::source(args.v, args.heads * args.blocks, args.keys), Engine::source(args.first_v, args.heads, args.keys)} {}
+      : k_{Engine::source(args.k, args.kv_heads * args.blocks, args.keys), Engine::source(args.first_k, args.kv_heads, args.keys)},
+        v_{Engine::source(args.v, args.kv_heads * args.blocks, args.keys), Engine::source(args.first_v, args.kv_heads, args.keys)} {}
 
   template <class Ready, class Background>
-  CUCO_PTX void run(const AttentionArgs& args, Ready ready, Background background) const {
+  CUCO_PTX void run(const Plan& plan, Ready ready, Background background) const {
     extern __shared__ char attention_memory[];
     __shared__ uint64_t barriers[2 * stages + 2];  // full, empty, and the turns
     const Ring ring{(ptx::shared_address(attention_memory) + 1023) & ~1023u, ptx::shared_address(barriers)};
@@ -103,11 +104,11 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // known to be uniform, so descriptors are too
     if (group == 0) {
       if constexpr (Hopper) ptx::shrink_registers<spare_registers>();
-      if (threadIdx.x < Engine::loaders) load(args, ring, ready);
+      if (threadIdx.x < Engine::loaders) load(plan, ring, ready);
       else if (threadIdx.x >= 32) background(AttentionCrew(1, 3, 0));
     } else {
       if constexpr (Hopper) ptx::grow_registers<compute_registers>();
-      compute(args, ring, Turns{ring.barriers + 8 * 2 * stages, group - 1});
+      compute(plan, ring, Turns{ring.barriers + 8 * 2 * stages, group - 1});
     }
   }
 
@@ -130,70 +131,82 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
     }
   };
 
-  CUCO_PTX static int tiles_per_head(const AttentionArgs& args) { return (args.queries + rows - 1) / rows; }
+  using Tile = typename Plan::Tile;
 
-  template <class Ready> CUCO_PTX void load(const AttentionArgs& args, Ring ring, Ready ready) const {
-    for (int tile = blockIdx.x; tile < args.heads * tiles_per_head(args); tile += gridDim.x) {
-      const int head = tile / tiles_per_head(args);
-      for (int visit = 0; visit < args.visits; ++visit) {
-        const int block = (args.first + visit) % args.blocks, source = visit == 0;
+  template <class Ready> CUCO_PTX void load(const Plan& plan, Ring ring, Ready ready) const {
+    for (int wave = 0; plan.index(wave) < plan.tiles; ++wave) {
+      const Tile tile = plan.tile(plan.index(wave));
+      const int head = plan.kv_head(tile);
+      for (int visit = 0; visit < plan.visits; ++visit) {
+        const int block = plan.block_of(visit), source = visit == 0, keys = plan.read(tile, visit);
+        if (keys == 0) continue;
         if (threadIdx.x == 0) ready(block, head);
         Engine::acquire();
-        for (int key = 0; key < args.keys; key += Keys, ring.advance()) {
+        for (int key = 0; key < keys; key += Keys, ring.advance()) {
           Engine::wait(ring.empty(), ring.parity ^ 1);
-          Engine::load(ring.k(), ring.full(), k_[source], v_[source], source ? head : block * args.heads + head, key);
+          Engine::load(ring.k(), ring.full(), k_[source], v_[source], source ? head : block * plan.kv_heads + head, key);
         }
       }
     }
-    if constexpr (!Hopper) asm volatile("cp.async.wait_all;" ::: "memory");
+    if constexpr (!Hopper) ptx::cp_async_wait_all();
   }
 
-  // Where a thread's two rows of a tile are in q and out. A row past the end is read as the last one.
+  // A thread's two rows of a tile. A row past the end is read as the last one.
   struct Rows {
-    int index[2];
-    bool exists[2];
+    const Plan& plan;
+    Tile tile;
 
-    CUCO_PTX Rows(const AttentionArgs& args, int tile) {
-      const int head = tile / tiles_per_head(args), warp = threadIdx.x / 32 - 4;
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const int query = tile % tiles_per_head(args) * rows + 16 * warp + threadIdx.x % 32 / 4 + 8 * row;
-        exists[row] = query < args.queries;
-        index[row] = head * args.queries + min(query, args.queries - 1);
-      }
-    }
+    CUCO_PTX int wanted(int row) const { return tile.query + 16 * (threadIdx.x / 32 - 4) + threadIdx.x % 32 / 4 + 8 * row; }
+    CUCO_PTX int query(int row) const { return min(wanted(row), plan.queries - 1); }
+    CUCO_PTX const bf16* q(int row) const { return plan.q + tile.block * plan.q_stride + plan.row(tile, query(row)) * Dim; }
+    CUCO_PTX bf16* out(int row) const { return plan.out + tile.block * plan.out_stride + plan.row(tile, query(row)) * Dim; }
     // The columns of accumulators 2i and 2i + 1, which are also those of register i of a left operand.
-    template <class Pair, class T> CUCO_PTX Pair& pair(T* matrix, int i) const {
-      return *reinterpret_cast<Pair*>(matrix + int64_t(index[i % 2]) * Dim + threadIdx.x % 4 * 2 + i / 2 * 8);
+    CUCO_PTX static int col(int i) { return threadIdx.x % 4 * 2 + i / 2 * 8; }
+  };
+
+  // The tile of keys that is next: how many the queries' tile has yet to read in its block, and each row to see.
+  struct Cursor {
+    int visit = -1, left = 0, seen[2];
+
+    CUCO_PTX void advance(const Rows& mine) {
+      if constexpr (Mask == AttentionMask::none) {
+        seen[0] = seen[1] = left = left > Keys ? left - Keys : mine.plan.keys;
+      } else if (left > Keys) {
+        left -= Keys, seen[0] -= Keys, seen[1] -= Keys;
+      } else {
+        while (!(left = mine.plan.read(mine.tile, ++visit))) {}
+        for (int row = 0; row < 2; ++row) seen[row] = mine.plan.seen(mine.tile, mine.query(row), visit);
+      }
     }
   };
 
-  CUCO_PTX static void load_queries(uint32_t (&q)[Dim / 16][4], const AttentionArgs& args, int tile) {
-    const Rows mine(args, tile);
+  CUCO_PTX static void load_queries(uint32_t (&q)[Dim / 16][4], const Rows& mine) {
 #pragma unroll
-    for (int i = 0; i < Dim / 4; ++i) q[i / 4][i % 4] = mine.template pair<const uint32_t>(args.q, i);
+    for (int i = 0; i < Dim / 4; ++i) q[i / 4][i % 4] = *reinterpret_cast<const uint32_t*>(mine.q(i % 2) + mine.col(i));
   }
 
-  CUCO_PTX static void resume(float (&o)[Dim / 2], OnlineSoftmax& softmax, const AttentionArgs& args, Rows mine) {
+  CUCO_PTX static void resume(float (&o)[Dim / 2], OnlineSoftmax& softmax, const Rows& mine) {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      softmax.top[row] = args.log_sums[mine.index[row]] / softmax.scale, softmax.sum[row] = 0.25f;
+      softmax.top[row] = fmaxf(mine.plan.log_sum(mine.tile, mine.query(row)) / softmax.scale, lowest_score), softmax.sum[row] = 0.25f;
 #pragma unroll
     for (int i = 0; i < Dim / 4; ++i) {
-      const float2 pair = __bfloat1622float2(mine.template pair<__nv_bfloat162>(args.out, i));
+      const float2 pair = __bfloat1622float2(*reinterpret_cast<const __nv_bfloat162*>(mine.out(i % 2) + mine.col(i)));
       o[2 * i] = pair.x, o[2 * i + 1] = pair.y;
     }
   }
 
-  CUCO_PTX static void store(const float (&o)[Dim / 2], const OnlineSoftmax& softmax, const AttentionArgs& args, Rows mine) {
+  CUCO_PTX static void store(const float (&o)[Dim / 2], const OnlineSoftmax& softmax, const Rows& mine) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float total = softmax.total(row), inverse = __fdividef(1, total);
-      if (!mine.exists[row]) continue;
-      if (args.log_sums) args.log_sums[mine.index[row]] = softmax.top[row] * softmax.scale + __log2f(total);
+      const float total = softmax.total(row), inverse = total == 0 ? 0 : __fdividef(1, total);
+      if (mine.wanted(row) >= mine.plan.queries) continue;
+      if (mine.plan.log_sums && threadIdx.x % 4 == 0)
+        mine.plan.log_sum(mine.tile, mine.query(row)) = softmax.top[row] * softmax.scale + __log2f(total);
+      bf16* to = mine.out(row);
 #pragma unroll
       for (int i = row; i < Dim / 4; i += 2)
-        mine.template pair<uint32_t>(args.out, i) = ptx::pack_bf16(o[2 * i] * inverse, o[2 * i + 1] * inverse);
+        *reinterpret_cast<uint32_t*>(to + mine.col(i)) = pack_pair<bf16>(o[2 * i] * inverse, o[2 * i + 1] * inverse);
     }
   }
 
@@ -202,51 +215,54 @@ template <int Dim, int Keys, bool Hopper> class AttentionTiles {
     Engine::wait(ring.full(), ring.parity);
   }
 
-  CUCO_PTX void compute(const AttentionArgs& args, Ring ring, Turns turns) const {
-    const int tiles = args.heads * tiles_per_head(args), steps = args.visits * ((args.keys + Keys - 1) / Keys);
+  CUCO_PTX void compute(const Plan& plan, Ring ring, Turns turns) const {
+    const auto rows_in = [&](int wave) { return Rows{plan, plan.tile(min(plan.index(wave), plan.tiles - 1))}; };
     uint32_t q[Dim / 16][4], p[Keys / 16][4];
-    if (blockIdx.x < tiles) load_queries(q, args, blockIdx.x);
+    if (plan.index(0) < plan.tiles) load_queries(q, rows_in(0));
 
-    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-      const int next = min(tile + int(gridDim.x), tiles - 1);
+    for (int wave = 0; plan.index(wave) < plan.tiles; ++wave) {
+      const Rows mine = rows_in(wave);
 #pragma unroll
-      for (int row : Rows(args, next).index) ptx::prefetch(args.q + int64_t(row) * Dim + threadIdx.x % 4 * (Dim / 4));
-      OnlineSoftmax softmax{attention_scale<Dim>};
+      for (int row = 0; row < 2; ++row) prefetch_l2(rows_in(wave + 1).q(row) + threadIdx.x % 4 * (Dim / 4));
+      OnlineSoftmax softmax{plan.scale};
       float s[Keys / 2], o[Dim / 2] = {};
-      if (args.resume) resume(o, softmax, args, Rows(args, tile));
-      int left = args.keys;  // in this block
+      if (plan.resume) resume(o, softmax, mine);
+      int steps = 0;
+      for (int visit = 0; visit < plan.visits; ++visit) steps += (plan.read(mine.tile, visit) + Keys - 1) / Keys;
+      Cursor keys;
+      keys.advance(mine);
 
       Engine::wait(ring.full(), ring.parity);
       Engine::start_scores(s, q, ring.k());
       Engine::template finish<0>(s);
-      softmax.weigh(s, left, turns);
+      softmax.weigh(s, keys.seen, turns);
       softmax.prepare(o, p, s);
       if (steps > 1) await_next(ring);
 
 #pragma unroll 1
-      for (int step = 1; step < steps; ++step) {
+      while (--steps) {
         const Ring before = ring;
         ring.advance();
-        left = left > Keys ? left - Keys : args.keys;
+        keys.advance(mine);
         Engine::start_scores(s, q, ring.k());
         Engine::start_values(o, p, before.v());
         Engine::template finish<1>(s);
-        softmax.weigh(s, left, turns);
+        softmax.weigh(s, keys.seen, turns);
         ptx::pin(s);
         // Here, because ptxas would lift the wait for o above the softmax if no branch stood between them.
-        if (step + 1 < steps) await_next(ring);
+        if (steps > 1) await_next(ring);
         Engine::template finish<0>(o);
         before.release();
         ptx::pin(s);
         softmax.prepare(o, p, s);
       }
 
-      load_queries(q, args, next);
+      if (plan.index(wave + 1) < plan.tiles) load_queries(q, rows_in(wave + 1));
       Engine::start_values(o, p, ring.v());
       Engine::template finish<0>(o);
       ring.release();
       ring.advance();
-      store(o, softmax, args, Rows(args, tile));
+      store(o, softmax, mine);
     }
   }
 };

@@ -1,4 +1,5 @@
 // cuBLAS set up for a step: on the rank's stream, tuned for its SMs, and allocating nothing once built.
+// A step that uses it calls ctx.before_waiting_kernel() on every rank before it launches a kernel that waits for peers.
 #pragma once
 #include <cublas_v2.h>
 #include <cuda_bf16.h>

@@ -1,26 +1,50 @@
-// Put, signal and wait between ranks, carried out as the directive says.
+// Put, get, signal and wait between ranks, carried out as the directive says.
+// Prefer it to raw NCCL calls: it counts on the device, so sizes may change between steps and a step may be a graph.
+// All names of the parts are in `cuco_ray::`. Alias them as the examples do; `using namespace` would clash with that.
 //
-//   CUCO_DIRECTIVE(lsa, cta, fused, peer, 16384);
-//   using Channel = cuco_ray::Channel<Directive>;
-//
-//   __global__ void gather(Channel channel, cuco_ray::Buffer<float> y, int64_t n) {
-//     auto round = channel.open();                            // tells the peers that our buffers are free
-//     auto part = y + (channel.rank * gridDim.x + blockIdx.x) * n;
-//     compute(part.data, n);                                  // the handshake travels meanwhile
-//     round.put(ncclCoopCta(), channel.others(), part, part, n);
-//     round.close(ncclCoopCta());                             // when the kernel ends, all puts have arrived
-//   }
-//
-//   Channel channel;  cuco_ray::Buffer<float> y;              // members of the Kernel
-//   explicit Kernel(cuco_ray::Context& ctx) : channel(ctx), y(ctx, "y") {}
-//
-// Ranks talk in rounds, and all ranks run the same number of them. A round may span several kernels: each calls
-// open(), and every block of the last one calls close(). Rounds are counted on the device, so sizes may change
-// between steps and a step may be replayed as a graph. One channel runs one round at a time.
+// Ranks talk in rounds, and all ranks run the same number of them, one at a time on each channel. A round may span
+// several kernels: each calls open(), and every block of the last one calls close(), done_reading() or leave(), with no
+// early return. Once a peer has opened the round, any of its tensors with a window may be read, inputs too, and its
+// outputs and scratch may be written. Signals are only for data that is used within the kernel.
 //
 // A `group` is the threads that make a call together, with the same arguments: ncclCoopThread(), ncclCoopWarp(),
 // ncclCoopCta(), or ncclCoopWarpSpan(first_warp, warps, id), which uses named barrier id + 1. Blocks are 1-D.
-// Wherever a call takes Ranks, a single rank will do.
+// Wherever a call takes Ranks, a single rank will do. The directive's issuer and granularity shape only put(): plain
+// stores to a peer may have any size and order.
+//
+// Example: y = this rank's x + twice the previous rank's x.
+//   #include <cuco_ray/channel.cuh>
+//
+//   CUCO_DIRECTIVE(lsa, cta, fused, peer, 16384);
+//   CUCO_KNOB(threads, 256, 128, 256, 512);
+//   using Channel = cuco_ray::Channel<Directive>;
+//   using Floats = cuco_ray::Buffer<float>;
+//
+//   __global__ void pass_on(Channel channel, const float* x, Floats outbox, Floats inbox, float* y, int64_t n) {
+//     auto round = channel.begin();
+//     const int next = (channel.rank + 1) % channel.ranks, previous = (channel.rank + channel.ranks - 1) % channel.ranks;
+//     const int64_t begin = n * blockIdx.x / gridDim.x, end = n * (blockIdx.x + 1) / gridDim.x;
+//     for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) outbox[i] = 2 * x[i];
+//     round.put(ncclCoopCta(), next, inbox + begin, outbox + begin, end - begin);
+//     round.signal(ncclCoopCta(), next, blockIdx.x);
+//     round.wait(ncclCoopCta(), previous, blockIdx.x);
+//     for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) y[i] = x[i] + inbox[i];
+//     round.close(ncclCoopCta(), previous);
+//   }
+//
+//   struct Kernel {
+//     Channel channel;
+//     Floats outbox, inbox;
+//
+//     explicit Kernel(cuco_ray::Context& ctx)
+//         : channel(ctx, ctx.sms), outbox(Floats::scratch(ctx, ctx.dim("n"))), inbox(Floats::scratch(ctx, ctx.dim("n"))) {}
+//
+//     void step(cuco_ray::Context& ctx) {
+//       pass_on<<<ctx.sms, threads, 0, ctx.stream>>>(channel, ctx.tensor("x").as<float>(), outbox, inbox,
+//                                                    ctx.tensor("y").as<float>(), ctx.dim("n"));
+//     }
+//   };
+//   CUCO_KERNEL(Kernel)
 #pragma once
 #include <cuco_ray/channel_link.cuh>
 
@@ -39,6 +63,7 @@ template <class Channel> __global__ void close_round(Channel channel, Ranks send
 
 }  // namespace detail
 
+// A member of the Kernel, built in its constructor and passed to kernels by value.
 template <class D> class Channel {
  public:
   static constexpr bool uses_gin = detail::Link<D>::uses_gin;
@@ -53,10 +78,12 @@ template <class D> class Channel {
   __host__ __device__ Ranks direct() const { return link_.direct(); }
 
   // Call at the top of a kernel, from every thread. From the first open() of a round, peers may write this rank's
-  // buffers and read what earlier kernels left in them. It does not wait.
-  __device__ __forceinline__ Round<D> open() const { return Round<D>(*this); }
+  // buffers and read what earlier kernels left in them. It does not wait, so the handshake hides behind other work.
+  __device__ __forceinline__ Round<D> open() const { return Round<D>(*this, false); }
+  // open() for the first kernel of a round, once. The peers hear of it a trip to memory sooner.
+  __device__ __forceinline__ Round<D> begin() const { return Round<D>(*this, true); }
 
-  // The same as tiny kernels, for steps that begin or end with a library call.
+  // The same as tiny kernels, around a library call. After cuBLAS, call ctx.before_waiting_kernel() ahead of close().
   void open(cudaStream_t stream) const { detail::open_round<<<1, 32, 0, stream>>>(*this); }
   void close(cudaStream_t stream) const { close(stream, all()); }
   void close(cudaStream_t stream, Ranks senders) const { detail::close_round<<<1, 32, 0, stream>>>(*this, senders); }
@@ -90,6 +117,14 @@ template <class D> class Round {
     put(group, peers, to, source, count);
   }
 
+  // Pulls `count` elements of a direct peer's `from` into any memory, once that peer has opened. Peers' inputs may be
+  // read. The group is synchronised afterwards, so it sees all of `to`. End such a round with close() or done_reading().
+  template <class Group, class T> __device__ __forceinline__ void get(Group group, int peer, T* to, Buffer<T> from, size_t count) {
+    await(group, peer);
+    copy(group, to, peer == channel.rank ? from.data : from.on(peer), count);
+    group.sync();
+  }
+
   // The peer's copy of `buffer`, once the peer is ready, for plain loads and stores. The peer must be in
   // channel.direct(). Signals and close() cover these stores as they cover puts.
   template <class T> __device__ __forceinline__ T* at(int peer, Buffer<T> buffer) {
@@ -98,7 +133,7 @@ template <class D> class Round {
   }
 
   // Waits until the peers, and whoever else the sync scope involves, have opened this round. put() and at() do so
-  // themselves; call it before using Buffer::on or a TMA descriptor of a peer's memory.
+  // themselves; call it before using Buffer::on. After the first time it only synchronises the group.
   template <class Group> __device__ __forceinline__ void await(Group group, Ranks peers) {
     peers = involved(peers);
     link().poll(group, peers.without(ready_), "open() of the round", ready_slot, number);
@@ -109,16 +144,13 @@ template <class D> class Round {
   // round, unless `parts` groups of this rank share the work: then each calls it, and the last raises the slot.
   // Wait for TMA stores to complete (cp.async.bulk.wait_group, not .read) before signalling.
   template <class Group> __device__ __forceinline__ void signal(Group group, Ranks peers, int slot, int parts = 1) {
-    check(slot);
-    group.sync();
-    link().share(group, peers, [&](int peer) {
-      if (parts > 1) {
-        detail::DeviceWord arrived(link().tally(slot, peer));
-        if (arrived.fetch_add(1, cuda::memory_order_acq_rel) + 1 < uint64_t(parts)) return;
-        arrived.store(0, cuda::memory_order_relaxed);
-      }
-      link().raise(peer, slot, number, cuda::memory_order_release);
-    });
+    raise(group, peers, slot, parts, cuda::memory_order_release);
+  }
+
+  // signal() with no fence. It says only that the group has finished reading those direct peers' memory, and has used
+  // the values, so that they may overwrite it after their wait().
+  template <class Group> __device__ __forceinline__ void acknowledge(Group group, Ranks peers, int slot, int parts = 1) {
+    raise(group, peers, slot, parts, cuda::memory_order_relaxed);
   }
 
   // Returns when each sender has raised `slot` in this round; the group then sees their data. Any number may wait.
@@ -135,24 +167,14 @@ template <class D> class Round {
   // `senders` are the ranks that write or read this rank's memory; the sync scope may add others.
   template <class Group> __device__ __forceinline__ void close(Group group) { close(group, channel.all()); }
   template <class Group> __device__ __forceinline__ void close(Group group, Ranks senders) {
-    // Whatever the grid, its blocks add up to `whole`. The last block starts last, so its waiting starves no other.
-    constexpr uint64_t whole = uint64_t{1} << 24;
-    const bool last = block() == blocks() - 1;
-    const uint64_t closes = last ? link().counter(closed_rounds) + 1 : 0;
-    group.sync();
-    link().share(group, channel.direct(), [&](int peer) {
-      detail::SystemWord done(link().flag_at(peer, done_slot));
-      done.fetch_add(last ? whole - (blocks() - 1) : 1, cuda::memory_order_release);
-    });
-    if (!last) return;
-    if constexpr (Channel<D>::uses_gin) {
-      link().poll(group, channel.rank, "close() from every block", done_slot, closes * whole);
-      link().share(group, channel.all().without(channel.direct()),
-                   [&](int peer) { link().raise(peer, done_slot, closes * whole, cuda::memory_order_release); });
-      flush(group);
-    }
-    link().poll(group, involved(senders) | channel.rank, "close() from every block", done_slot, closes * whole);
-    if (group.thread_rank() == 0) link().counter(rounds) = number, link().counter(closed_rounds) = closes;
+    end(group, senders, cuda::memory_order_release);
+  }
+
+  // close() with no fence, for a rank that has only read its peers' memory, or has signalled all that it stored there.
+  // A block calls it once it has used the values. When the kernel has ended, `readers` have finished reading here.
+  template <class Group> __device__ __forceinline__ void done_reading(Group group) { done_reading(group, channel.all()); }
+  template <class Group> __device__ __forceinline__ void done_reading(Group group, Ranks readers) {
+    end(group, readers, Channel<D>::uses_gin ? cuda::memory_order_release : cuda::memory_order_relaxed);
   }
 
   // Ends the round like close(), but with no fence and no word to the peers; all ranks must choose alike. It is enough
@@ -175,12 +197,49 @@ template <class D> class Round {
   Ranks ready_;         // known to have opened this round
   Ranks nearly_ready_;  // known to have opened the one before
 
-  __device__ __forceinline__ explicit Round(const Channel<D>& owner)
+  __device__ __forceinline__ Round(const Channel<D>& owner, bool first)
       : channel(owner), number(owner.link_.counter(rounds) + 1), ready_(owner.rank), nearly_ready_(owner.rank) {
     // No fence: this publishes only what earlier kernels did.
-    if (block() == 0)
-      link().share(ncclCoopCta(), channel.others(),
-                   [&](int peer) { link().raise(peer, ready_slot, number, cuda::memory_order_relaxed); });
+    if (block() != 0) return;
+    link().share(ncclCoopCta(), channel.others(), [&](int peer) {
+      if (first) link().advance(peer, ready_slot, number);
+      else link().raise(peer, ready_slot, number, cuda::memory_order_relaxed);
+    });
+  }
+
+  template <class Group> __device__ __forceinline__ void raise(Group group, Ranks peers, int slot, int parts, cuda::memory_order order) {
+    check(slot);
+    group.sync();
+    link().share(group, peers, [&](int peer) {
+      if (parts > 1) {
+        detail::DeviceWord arrived(link().tally(slot, peer));
+        if (arrived.fetch_add(1, order == cuda::memory_order_relaxed ? order : cuda::memory_order_acq_rel) + 1 < uint64_t(parts)) return;
+        arrived.store(0, cuda::memory_order_relaxed);
+      }
+      link().raise(peer, slot, number, order);
+    });
+  }
+
+  template <class Group> __device__ __forceinline__ void end(Group group, Ranks senders, cuda::memory_order order) {
+    // Whatever the grid, its blocks add up to `whole`. The last block starts last, so its waiting starves no other.
+    constexpr uint64_t whole = uint64_t{1} << 24;
+    const bool last = block() == blocks() - 1;
+    const uint64_t closes = last ? link().counter(closed_rounds) + 1 : 0;
+    group.sync();
+    link().share(group, channel.direct(), [&](int peer) {
+      const uint64_t part = last ? whole - (blocks() - 1) : 1;
+      if (order == cuda::memory_order_relaxed) detail::add_relaxed(link().flag_at(peer, done_slot), part);
+      else detail::SystemWord(link().flag_at(peer, done_slot)).fetch_add(part, cuda::memory_order_release);
+    });
+    if (!last) return;
+    if constexpr (Channel<D>::uses_gin) {
+      link().poll(group, channel.rank, "close() from every block", done_slot, closes * whole);
+      link().share(group, channel.all().without(channel.direct()),
+                   [&](int peer) { link().raise(peer, done_slot, closes * whole, cuda::memory_order_release); });
+      flush(group);
+    }
+    link().poll(group, involved(senders) | channel.rank, "close() from every block", done_slot, closes * whole);
+    if (group.thread_rank() == 0) link().counter(rounds) = number, link().counter(closed_rounds) = closes;
   }
 
   __device__ static unsigned block() { return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }

@@ -9,6 +9,15 @@ namespace cuco_ray::detail {
 using SystemWord = cuda::atomic_ref<uint64_t, cuda::thread_scope_system>;
 using DeviceWord = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
 
+// Unlike fetch_add, it asks for no reply.
+__device__ __forceinline__ void add_relaxed(uint64_t& word, uint64_t amount) {
+#ifdef CUCO_SIM
+  SystemWord(word).fetch_add(amount, cuda::memory_order_relaxed);
+#else
+  asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(__cvta_generic_to_global(&word)), "l"(amount) : "memory");
+#endif
+}
+
 // Every rank has a flag for each slot and sender. Slots start at `first_slot`; the negative ones are the channel's.
 template <class D> class Link {
  public:
@@ -56,6 +65,12 @@ template <class D> class Link {
       }
     }
     SystemWord(flag_at(peer, slot)).store(value, order);
+  }
+
+  // The same for a flag that holds value - 1. On LSA it does not wait until `value` has been loaded.
+  __device__ __forceinline__ void advance(int peer, int slot, uint64_t value) const {
+    if constexpr (uses_gin) raise(peer, slot, value, cuda::memory_order_relaxed);
+    else add_relaxed(flag_at(peer, slot), 1);
   }
 
   __device__ __forceinline__ uint64_t read(int sender, int slot) const {

@@ -1,19 +1,39 @@
-// The lowest latency for small messages over LSA: values travel with their own flags, so there is no fence, no signal
-// and no wait for the peer to enter the step. It doubles the bytes sent; beyond some hundred KiB a put is faster.
+// The lowest latency for small messages over LSA.
+// Values travel with their own flags, so there is no fence, no signal and no wait for the peer to enter the step. It
+// doubles the bytes sent; beyond some hundred KiB a put is faster. Values arrive in any order, and each alone: it says
+// nothing of other stores. The round needs no close(): call leave(), as early as you like.
 //
-//   cuco_ray::Mailbox<uint4> box(ctx, capacity);              // a member; `capacity` values from each sender
+// Example: y = the previous rank's x.
+//   #include <cuco_ray/channel_mailbox.cuh>
 //
-//   auto round = channel.open();
-//   round.leave(ncclCoopCta());                               // in place of close(), and early
-//   box.send(round, channel.others(), i, value);              // any thread, on its own
-//   uint4 theirs = box.receive(round, peer, i);
+//   CUCO_DIRECTIVE(lsa, thread, fused, peer, 16);
+//   using Channel = cuco_ray::Channel<Directive>;
 //
-// Send each index at most once per peer and round. A value arrives alone: it says nothing of other stores.
+//   __global__ void pass_on(Channel channel, cuco_ray::Mailbox<float> box, const float* x, float* y, int n) {
+//     auto round = channel.begin();
+//     round.leave(ncclCoopCta());
+//     const int first = blockIdx.x * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;
+//     for (int i = first; i < n; i += step) box.send(round, (channel.rank + 1) % channel.ranks, i, x[i]);
+//     for (int i = first; i < n; i += step) y[i] = box.receive(round, (channel.rank + channel.ranks - 1) % channel.ranks, i);
+//   }
+//
+//   struct Kernel {
+//     Channel channel;
+//     cuco_ray::Mailbox<float> box;
+//
+//     explicit Kernel(cuco_ray::Context& ctx) : channel(ctx), box(ctx, ctx.dim("n")) {}
+//
+//     void step(cuco_ray::Context& ctx) {
+//       pass_on<<<ctx.sms, 128, 0, ctx.stream>>>(channel, box, ctx.tensor("x").as<float>(), ctx.tensor("y").as<float>(), ctx.dim("n"));
+//     }
+//   };
+//   CUCO_KERNEL(Kernel)
 #pragma once
 #include <cuco_ray/channel.cuh>
 
 namespace cuco_ray {
 
+// A member of the Kernel, passed to kernels by value. T is any whole number of 32-bit words.
 template <class T> class Mailbox {
   static_assert(sizeof(T) % 4 == 0 && std::is_trivially_copyable_v<T>, "a Mailbox carries whole 32-bit words");
   static constexpr int words = sizeof(T) / 4;
@@ -26,9 +46,11 @@ template <class T> class Mailbox {
 
  public:
   Mailbox() = default;
+  // Collective. Each sender may use the indices below `capacity` at each peer.
   Mailbox(Context& ctx, size_t capacity)
       : capacity_(capacity), cells_(Buffer<Pair>::scratch(ctx, 2 * ctx.ranks * pairs * capacity)) {}
 
+  // From any thread on its own; each index at most once per peer and round. It waits only for a peer two rounds behind.
   template <class D> __device__ __forceinline__ void send(Round<D>& round, Ranks peers, size_t index, T value) const {
     static_assert(D::backend == Backend::lsa, "a Mailbox needs the lsa backend");
     // Rounds alternate between two sets of cells, so a peer need only have opened the round before this one.
@@ -49,6 +71,7 @@ template <class T> class Mailbox {
     }
   }
 
+  // Waits for that value. Receive all that is sent, within the round.
   template <class D> __device__ __forceinline__ T receive(Round<D>& round, int sender, size_t index) const {
     Pair* from = cell_of(round, sender, index).data;
     uint32_t bits[2 * pairs];

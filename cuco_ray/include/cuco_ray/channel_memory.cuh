@@ -1,12 +1,24 @@
 // What a channel works on: sets of ranks, symmetric buffers, and a copy that is fast at any alignment.
 #pragma once
 #include <cuco_ray/kernel.cuh>
+#include <cuco_ray/memory.cuh>
 
 #include <stdexcept>
 #include <string>
 #include <type_traits>
 
 namespace cuco_ray {
+
+namespace detail {
+
+struct RankIterator {
+  uint64_t left;
+  __device__ int operator*() const { return __ffsll(static_cast<long long>(left)) - 1; }
+  __device__ void operator++() { left &= left - 1; }
+  __device__ bool operator!=(RankIterator other) const { return left != other.left; }
+};
+
+}  // namespace detail
 
 // A set of ranks. A rank converts to the set of itself, `a | b` joins sets, and `for (int peer : set)` visits one.
 struct Ranks {
@@ -24,14 +36,9 @@ struct Ranks {
   __host__ __device__ friend Ranks operator&(Ranks a, Ranks b) { return of(a.bits & b.bits); }
   __host__ __device__ Ranks without(Ranks other) const { return of(bits & ~other.bits); }
 
-  struct Iterator {
-    uint64_t left;
-    __device__ int operator*() const { return __ffsll(static_cast<long long>(left)) - 1; }
-    __device__ void operator++() { left &= left - 1; }
-    __device__ bool operator!=(Iterator other) const { return left != other.left; }
-  };
-  __device__ Iterator begin() const { return {bits}; }
-  __device__ Iterator end() const { return {0}; }
+
+  __device__ detail::RankIterator begin() const { return {bits}; }
+  __device__ detail::RankIterator end() const { return {0}; }
 
  private:
   __host__ __device__ static Ranks of(uint64_t bits) {
@@ -49,14 +56,12 @@ inline void require(ncclResult_t result, const char* call) {
 
 }  // namespace detail
 
-// An array that every rank has. Make it in the constructor and pass it to kernels by value.
+// An array that every rank has: scratch, or a tensor with a window. Make it in the constructor, and pass it by value.
 // `buffer + n` and `buffer[n]` count elements, as with a pointer.
 template <class T> struct Buffer {
   T* data = nullptr;  // this rank's copy
   ncclWindow_t window = nullptr;
   size_t offset = 0;      // of `data` in the window, in bytes
-  uintptr_t rank0 = 0;    // where rank 0's copy would be mapped, were it in this LSA team
-  uintptr_t stride = 0;   // from one rank's mapping to the next
 
   Buffer() = default;
   Buffer(Context& ctx, const char* tensor) : Buffer(ctx, ctx.tensor(tensor)) {}
@@ -72,7 +77,14 @@ template <class T> struct Buffer {
   static Buffer scratch(Context& ctx, size_t count) { return {ctx, ctx.scratch((count ? count : 1) * sizeof(T))}; }
 
   // The copy of `peer`, which must be in this LSA team. It does not wait until the peer is ready: Round::at does.
-  __host__ __device__ T* on(int peer) const { return reinterpret_cast<T*>(rank0 + peer * stride + offset); }
+  __host__ __device__ T* on(int peer) const {
+    const uintptr_t address = rank0 + peer * stride + offset;
+#if defined(__CUDA_ARCH__) && !defined(CUCO_SIM)
+    return static_cast<T*>(__cvta_global_to_generic(address));  // so that accesses are global, not generic
+#else
+    return reinterpret_cast<T*>(address);
+#endif
+  }
   __host__ __device__ T& operator[](int64_t i) const { return data[i]; }
   __host__ __device__ Buffer operator+(int64_t count) const {
     Buffer moved = *this;
@@ -85,6 +97,11 @@ template <class T> struct Buffer {
     cast.offset = offset, cast.rank0 = rank0, cast.stride = stride;
     return cast;
   }
+
+ private:
+  template <class> friend struct Buffer;
+  uintptr_t rank0 = 0;   // where rank 0's copy would be mapped, were it in this LSA team
+  uintptr_t stride = 0;  // from one rank's mapping to the next
 };
 
 namespace detail {

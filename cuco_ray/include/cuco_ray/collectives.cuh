@@ -1,20 +1,16 @@
-// NCCL's collectives, Send and Recv as kernels on a Channel. They are what the fast path lowers host calls to.
-//
-//   CUCO_DIRECTIVE(lsa, cta, after, peer, 65536);
-//   cuco_ray::Collectives<Directive> collectives;                       // the Kernel's first member
-//   explicit Kernel(cuco_ray::Context& ctx) : collectives(ctx, {"x", "y"}) {}
-//
-//   collectives.all_gather(mine, y, n, ncclFloat, ctx.stream);          // NCCL's arguments, less the communicator
-//   collectives.all_reduce(x, y, n, cuco_ray::element<ncclFloat>, ncclSum, ctx.stream);
-//
-// Any device memory will do, in place or not. The tensors named in the constructor, and collectives.scratch(), are
-// reached directly; a collective must then get the same offset into them on every rank. The rest is staged.
-// Each call is a kernel of its own that starts after its producer. To overlap the two, use channel.cuh in the producer.
+// NCCL's collectives, Send and Recv as kernels. The fast path lowers host calls to them.
+// They take NCCL's arguments, less the communicator. Make `Collectives<Directive> collectives(ctx, {"x", "y"})` the
+// Kernel's first member. Any device memory will do, in place or not. The tensors named in the constructor, and
+// collectives.scratch(), are reached directly; a collective must then get the same offset into them on every rank.
+// The rest is staged. Each call starts after its producer has ended, so it overlaps nothing but its hooks. To go
+// faster, use a channel inside the producer.
 #pragma once
 #include <cuco_ray/collectives_messages.cuh>
+#include <cuco_ray/collectives_staged.cuh>
 
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <vector>
 
 namespace cuco_ray {
@@ -23,14 +19,20 @@ namespace cuco_ray {
 struct Tuning {
   int threads = 512;           // of a block: a multiple of 32, at most 512
   int bytes_per_thread = 32;   // a transfer gets more blocks, up to one per SM, until a thread has this little to do
-  int mailbox_kib = 32;        // on LSA, up to this much per peer travels with its own flags (channel_mailbox.cuh)
+  int mailbox_kib = 128;       // on LSA, up to this much per peer travels with its own flags (channel_mailbox.cuh)
   bool early_launch = true;    // start while the kernel before drains, on Hopper and later
   int staging_kib = 32 << 10;  // of the inbox, at most; more than fits is sent in pieces
   bool direct = true;          // false stages everything, for offsets that differ between ranks
+  int piece_kib = 64;          // on LSA, what a block stages at a time, for all ranks together
+  int one_shot_kib = 1024;     // up to this much from all ranks, each rank sums all of a staged all-reduce
+  int streaming_mib = 8;       // staged data of at least this size leaves L2 first
+  int bulk_kib = 1024;         // from this much per peer, Hopper's copy engine moves what needs no staging
+  bool multimem = false;       // where NCCL offers it, the NVLink switch sums and gathers, in an order of its own
 };
 
 template <class D> class Collectives {
   using Route = detail::Route;
+  using Form = detail::Form;
   static constexpr bool uses_gin = Channel<D>::uses_gin;
 
  public:
@@ -38,7 +40,7 @@ template <class D> class Collectives {
   Collectives(Context& ctx, std::initializer_list<const char*> tensors, Tuning tuning = {})
       : ctx_(ctx), tuning_(tuning), rank_(ctx.rank), ranks_(ctx.ranks), blocks_(ctx.sms),
         lanes_(std::max(1, 2 * ctx.sms / std::min(ctx.ranks, detail::max_wave_peers))),
-        channel_(ctx, blocks_ + 2 * lanes_) {
+        channel_(ctx, blocks_ + 2 * lanes_ + 2 * blocks_) {
     if (tuning.threads < 32 || tuning.threads > detail::max_threads || tuning.threads % 32 || tuning.bytes_per_thread < 1)
       throw std::runtime_error("Tuning: threads must be a multiple of 32 up to 512, and bytes_per_thread positive");
     size_t largest = 0;
@@ -49,8 +51,14 @@ template <class D> class Collectives {
     if (uses_gin) staging_.outbox = staging_.inbox + ranks_ * staging_.cell;
     if (!uses_gin && tuning.mailbox_kib > 0) {
       mailbox_bytes_ = std::min(size_t(tuning.mailbox_kib) * 1024, staging_.cell);
-      mailbox_ = Mailbox<detail::Letter>(ctx, mailbox_bytes_ / sizeof(detail::Letter));
+      mailbox_ = Mailbox<uint4>(ctx, mailbox_bytes_ / 16);
     }
+    if (!uses_gin) {
+      const size_t piece = std::min(size_t(std::max(tuning.piece_kib, 1)) * 1024 / ranks_, largest ? largest : cap);
+      cells_.size = (piece + 127) / 128 * 8, cells_.first_slot = blocks_ + 2 * lanes_;
+      cells_.memory = Buffer<uint4>::scratch(ctx, size_t(2 * blocks_) * 2 * ranks_ * cells_.size);
+    }
+    if (!uses_gin && tuning.multimem && ctx.multimem) multimem_.emplace(ctx);
     cudaEventCreateWithFlags(&last_call_, cudaEventDisableTiming);
   }
   Collectives(const Collectives&) = delete;
@@ -62,14 +70,53 @@ template <class D> class Collectives {
   // Calls must not overlap. A step that makes them on several streams begins with this, and they are then chained.
   void chain_streams() { chained_ = true, last_stream_ = nullptr; }
 
-  ncclResult_t all_gather(const void* send, void* recv, size_t count, ncclDataType_t type, cudaStream_t stream) {
+  // These four take two hooks for element-wise work, on lsa, with `type` as element<...> of bf16, fp16 or float.
+  // A hook is a struct with `__device__ Vector16<T> operator()(int64_t index, Vector16<T> values) const`, or NoHook.
+  // `in` maps what is read from send + index; it may run more than once. `out` maps what is written to recv + index,
+  // once. With a hook, `count` is a whole number of vectors.
+  // A reduction's `type` is an ncclDataType_t, or element<...>, which compiles much faster.
+
+  template <class Type, class In = NoHook, class Out = NoHook>
+  ncclResult_t all_gather(const void* send, void* recv, size_t count, Type type, cudaStream_t stream, In in = {}, Out out = {}) {
     const size_t bytes = count * detail::size_of(type);
-    return move({find(send), find(recv), bytes, 0, bytes, all(), all()}, stream);
+    return exchange<Form::all_gather>({find(send), find(recv), bytes, 0, bytes, all(), all()}, type, stream, in, out);
   }
 
-  ncclResult_t all_to_all(const void* send, void* recv, size_t count, ncclDataType_t type, cudaStream_t stream) {
+  template <class Type, class In = NoHook, class Out = NoHook>
+  ncclResult_t all_to_all(const void* send, void* recv, size_t count, Type type, cudaStream_t stream, In in = {}, Out out = {}) {
     const size_t bytes = count * detail::size_of(type);
-    return move({find(send), find(recv), bytes, bytes, bytes, all(), all()}, stream);
+    return exchange<Form::all_to_all>({find(send), find(recv), bytes, bytes, bytes, all(), all()}, type, stream, in, out);
+  }
+
+  template <class Type, class In = NoHook, class Out = NoHook>
+  ncclResult_t reduce_scatter(const void* send, void* recv, size_t count, Type type, ncclRedOp_t op, cudaStream_t stream,
+                              In in = {}, Out out = {}) {
+    const size_t bytes = count * detail::size_of(type);
+    const Route route{find(send), local(recv), bytes, bytes, 0, all(), all(), op};
+    if constexpr (!hooked<In, Out>)
+      if (uses_gin || (route.send.window && bytes > mailbox_bytes_)) return combine(route, type, stream);
+    return with_reduction(op, type, [&]<class T>(T) { return stage<Form::reduce_scatter, T>(route, stream, in, out); });
+  }
+
+  template <class Type, class In = NoHook, class Out = NoHook>
+  ncclResult_t all_reduce(const void* send, void* recv, size_t count, Type type, ncclRedOp_t op, cudaStream_t stream,
+                          In in = {}, Out out = {}) {
+    const size_t bytes = count * detail::size_of(type);
+    const Route route{find(send), find(recv), bytes, 0, 0, all(), all(), op};
+    if constexpr (uses_gin && !hooked<In, Out>) {
+      return all_reduce_by_gin(route, type, stream);
+    } else {
+      if (!hooked<In, Out> && bytes > mailbox_bytes_ && route.send.window && route.recv.window) {
+        const size_t share = (bytes / ranks_ / 128 + 1) * 128, begin = std::min(bytes, rank_ * share);
+        return pull({route.send + begin, route.recv + begin, std::min(share, bytes - begin), 0, 0, all(), all(), op}, type,
+                    (bytes | route.send.offset | route.recv.offset) % 16 == 0, stream);
+      }
+      // One shot saves a trip, and between two ranks it moves no more bytes than two.
+      return with_reduction(op, type, [&]<class T>(T) {
+        if (ranks_ <= 2 || bytes <= std::max(mailbox_bytes_, size_t(tuning_.one_shot_kib) * 1024 / ranks_)) return stage<Form::all_reduce_once, T>(route, stream, in, out);
+        return stage<Form::all_reduce_twice, T>(route, stream, in, out);
+      });
+    }
   }
 
   ncclResult_t broadcast(const void* send, void* recv, size_t count, ncclDataType_t type, int root, cudaStream_t stream) {
@@ -89,33 +136,9 @@ template <class D> class Collectives {
     return move({find(send), local(recv), bytes, bytes, 0, all_if(root), root}, stream);
   }
 
-  // A reduction's `type` is an ncclDataType_t, or element<...>, which compiles much faster.
-  template <class Type>
-  ncclResult_t reduce_scatter(const void* send, void* recv, size_t count, Type type, ncclRedOp_t op, cudaStream_t stream) {
-    const size_t bytes = count * detail::size_of(type);
-    return combine({find(send), local(recv), bytes, bytes, 0, all(), all(), op}, type, stream);
-  }
-
   template <class Type>
   ncclResult_t reduce(const void* send, void* recv, size_t count, Type type, ncclRedOp_t op, int root, cudaStream_t stream) {
     return combine({find(send), local(recv), count * detail::size_of(type), 0, 0, root, all_if(root), op}, type, stream);
-  }
-
-  template <class Type>
-  ncclResult_t all_reduce(const void* send, void* recv, size_t count, Type type, ncclRedOp_t op, cudaStream_t stream) {
-    const Buffer<char> in = find(send), out = find(recv);
-    const size_t bytes = count * detail::size_of(type);
-    if (!uses_gin && bytes > mailbox_bytes_ && in.window && out.window) {
-      const size_t share = (bytes / ranks_ / 128 + 1) * 128, begin = std::min(bytes, rank_ * share);
-      return pull({in + begin, out + begin, std::min(share, bytes - begin), 0, 0, all(), all(), op}, type, stream);
-    }
-    // Each rank reduces a share and hands it round. All reduce the rest, which is everything if that is little.
-    const size_t share = bytes > std::max<size_t>(mailbox_bytes_, 4096) ? bytes / ranks_ / 16 * 16 : 0;
-    const Buffer<char> mine = out + rank_ * share;
-    const size_t shared = ranks_ * share;
-    combine({in, mine, share, share, 0, all(), all(), op}, type, stream);
-    move({mine, out, share, 0, share, all(), all()}, stream);
-    return combine({in + shared, out + shared, bytes - shared, 0, 0, all(), all(), op}, type, stream, false);
   }
 
   ncclResult_t send(const void* data, size_t count, ncclDataType_t type, int peer, cudaStream_t stream) {
@@ -133,13 +156,16 @@ template <class D> class Collectives {
   }
 
  private:
+  template <class In, class Out> static constexpr bool hooked = !std::is_same_v<In, NoHook> || !std::is_same_v<Out, NoHook>;
   Context& ctx_;
   Tuning tuning_;
   int rank_, ranks_, blocks_, lanes_;
   Channel<D> channel_;
   detail::Staging staging_ = {};
-  Mailbox<detail::Letter> mailbox_;
+  detail::Cells cells_ = {};
+  Mailbox<uint4> mailbox_;
   size_t mailbox_bytes_ = 0;
+  std::optional<Multimem> multimem_;
   detail::Windows windows_;
   std::vector<size_t> window_bytes_;
   std::vector<detail::Message> messages_;
@@ -185,9 +211,9 @@ template <class D> class Collectives {
   }
 
   // On GIN a block posts whole chunks; on LSA its threads do the copying.
-  int blocks_for(size_t bytes) const {
+  int blocks_for(size_t bytes, int per_sm = 1) const {
     const size_t each = D::backend == Backend::gin ? D::granularity : size_t(tuning_.threads) * tuning_.bytes_per_thread;
-    return std::clamp<size_t>((bytes + each - 1) / each, 1, blocks_);
+    return std::clamp<size_t>((bytes + each - 1) / each, 1, per_sm * blocks_);
   }
 
   // For kernels that every rank launches.
@@ -209,15 +235,73 @@ template <class D> class Collectives {
     if (chained_) cudaEventRecord(last_call_, last_stream_ = stream);
   }
 
-  // Sends the route by mailbox if it fits, and else in pieces of at most `limit` bytes. T is as for detail::post.
-  template <class T, class Kernel> ncclResult_t push(Kernel kernel, Route route, size_t limit, cudaStream_t stream) {
-    if constexpr (!uses_gin) {
-      if (route.bytes && route.bytes <= mailbox_bytes_) {
-        const int threads = std::min(tuning_.threads, 256);
-        const int blocks = std::min<size_t>((route.bytes - 1) / sizeof(detail::Letter) / threads + 1, blocks_);
-        return launch_together(detail::post<D, T>, blocks, threads, stream, channel_, route, mailbox_);
+  template <Form F, class Type, class In, class Out> ncclResult_t exchange(Route route, Type type, cudaStream_t stream, In in, Out out) {
+    if constexpr (hooked<In, Out>) {
+      return detail::with_type(type, [&]<class T>(T) { return stage<F, T>(route, stream, in, out); });
+    } else {
+      if constexpr (!uses_gin) {
+        if (!route.recv.window) return stage<F, char>(route, stream, in, out);
+        const bool in_vectors = route.bytes > mailbox_bytes_ && (route.bytes | route.recv.offset) % 16 == 0;
+        if (F == Form::all_gather && in_vectors && multimem_) {
+          route.recv = route.recv + rank_ * route.bytes;
+          return by_switch<char, false, true>(route, stream);
+        }
+        if (in_vectors && detail::hopper_or_later && route.bytes >> 10 >= size_t(tuning_.bulk_kib)) {
+          const int lanes = route.send_stride ? ranks_ : 1, blocks = std::max(2 * blocks_ / lanes, 1) * lanes;
+          return launch_together(detail::move_in_bulk<D>, blocks, detail::bulk_threads, stream, channel_, route);
+        }
       }
+      return move(route, stream);
     }
+  }
+
+  template <class T, bool Sum, bool ToAll> ncclResult_t by_switch(const Route& route, cudaStream_t stream) {
+    return launch_together(detail::by_switch<D, T, Sum, ToAll>, blocks_for(route.bytes), tuning_.threads, stream, channel_, *multimem_, route);
+  }
+
+  // Each rank reduces a share and hands it round. All reduce the rest, which is everything if that is little.
+  template <class Type> ncclResult_t all_reduce_by_gin(Route route, Type type, cudaStream_t stream) {
+    const size_t share = route.bytes > 4096 ? route.bytes / ranks_ / 16 * 16 : 0, shared = ranks_ * share;
+    const Buffer<char> mine = route.recv + rank_ * share;
+    combine({route.send, mine, share, share, 0, all(), all(), route.op}, type, stream);
+    move({mine, route.recv, share, 0, share, all(), all()}, stream);
+    return combine({route.send + shared, route.recv + shared, route.bytes - shared, 0, 0, all(), all(), route.op}, type, stream);
+  }
+
+  template <Form F, class T, class In, class Out> ncclResult_t stage(const Route& route, cudaStream_t stream, In in, Out out) {
+    static_assert(!uses_gin || !hooked<In, Out>, "hooks need the lsa backend");
+    if constexpr (uses_gin) {
+      return ncclInternalError;
+    } else {
+      if (hooked<In, Out> && route.bytes % 16) throw std::runtime_error("with a hook, a collective's count is a multiple of 16 bytes");
+      if (route.bytes == 0) return ncclSuccess;
+      constexpr bool reduces = F != Form::all_gather && F != Form::all_to_all;
+      if (route.bytes <= mailbox_bytes_) return post<T, reduces>(route, stream, in, out);
+      const size_t share = F == Form::all_reduce_twice ? (route.bytes / ranks_ / 128 + 1) * 128 : route.bytes;
+      const size_t vectors = (share + 15) / 16, least = size_t(tuning_.threads) * tuning_.bytes_per_thread / 16 / ranks_ + 1;
+      // Forms that stage only this rank's own data have the other senders' cells too.
+      const size_t most = cells_.size * (F == Form::all_gather || F == Form::all_reduce_once ? ranks_ : 1);
+      const size_t blocks = std::clamp<size_t>(vectors / least, 1, 2 * blocks_), turns = (vectors - 1) / (blocks * most) + 1;
+      const int piece = ((vectors - 1) / (blocks * turns) / 8 + 1) * 8;
+      const CachePolicy cache = route.bytes >> 20 >= size_t(tuning_.streaming_mib) ? CachePolicy::streaming : CachePolicy::normal;
+      return launch_together(detail::pipe<D, T, F, In, Out>, std::min(blocks, (vectors - 1) / piece + 1), tuning_.threads, stream,
+                             channel_.link_, cells_, detail::End<T, In>{route.send.data, in, cache},
+                             detail::End<T, Out>{route.recv.data, out, cache}, share, route.bytes, piece, route.op);
+    }
+  }
+
+  template <class T, bool Reduce, class In = NoHook, class Out = NoHook>
+  ncclResult_t post(const Route& route, cudaStream_t stream, In in = {}, Out out = {}) {
+    const int threads = std::min(tuning_.threads, 128);
+    const int blocks = std::min<size_t>((route.bytes - 1) / 16 / threads + 1, 4 * blocks_);
+    return launch_together(detail::post<D, T, Reduce, In, Out>, blocks, threads, stream, channel_, route, mailbox_,
+                           detail::End<T, In>{route.send.data, in}, detail::End<T, Out>{route.recv.data, out});
+  }
+
+  // Sends the route by mailbox if it fits, and else in pieces of at most `limit` bytes.
+  template <class T, bool Reduce, class Kernel> ncclResult_t push(Kernel kernel, Route route, size_t limit, cudaStream_t stream) {
+    if constexpr (!uses_gin)
+      if (route.bytes && route.bytes <= mailbox_bytes_) return post<T, Reduce>(route, stream);
     for (size_t left = route.bytes; left; left -= route.bytes) {
       route.bytes = std::min(left, limit);
       launch_together(kernel, blocks_for(route.bytes), tuning_.threads, stream, channel_, route, staging_);
@@ -228,26 +312,31 @@ template <class D> class Collectives {
 
   // Every rank must cut alike, and on GIN none knows whether another's `send` needs the outbox.
   ncclResult_t move(Route route, cudaStream_t stream) {
-    return push<void>(detail::move<D>, route, route.recv.window && !uses_gin ? route.bytes : staging_.cell, stream);
+    return push<char, false>(detail::move<D>, route, route.recv.window && !uses_gin ? route.bytes : staging_.cell, stream);
   }
 
-  template <class Type> ncclResult_t combine(Route route, Type type, cudaStream_t stream, bool may_pull = true) {
-    if (!uses_gin && may_pull && route.bytes > mailbox_bytes_ && route.send.window) {
+  template <class Type> ncclResult_t combine(Route route, Type type, cudaStream_t stream) {
+    if (!uses_gin && route.bytes > mailbox_bytes_ && route.send.window) {
+      const bool in_vectors = (route.bytes | route.send.offset) % 16 == 0;
       route.send = route.send + rank_ * route.send_stride;
       if (route.from.empty()) route.bytes = 0;
       route.to = rank_;
-      return pull(route, type, stream);
+      return pull(route, type, in_vectors, stream);
     }
     return with_reduction(route.op, type, [&]<class T>(T) {
-      return push<T>(detail::reduce_pushed<D, T>, route, staging_.cell, stream);
+      return push<T, true>(detail::reduce_pushed<D, T>, route, staging_.cell, stream);
     });
   }
 
-  template <class Type> ncclResult_t pull(Route route, Type type, cudaStream_t stream) {
+  // `in_vectors` is whether every rank has whole, aligned vectors.
+  template <class Type> ncclResult_t pull(Route route, Type type, bool in_vectors, cudaStream_t stream) {
     if constexpr (uses_gin) return ncclInternalError;
     else
       return with_reduction(route.op, type, [&]<class T>(T) {
-        const int blocks = blocks_for(route.bytes * ranks_);
+        if constexpr (Multimem::sums<T>)
+          if (in_vectors && multimem_ && route.op == ncclSum)
+            return route.to.without(rank_).empty() ? by_switch<T, true, false>(route, stream) : by_switch<T, true, true>(route, stream);
+        const int blocks = blocks_for(route.bytes * ranks_, 2);
         return launch_together(detail::reduce_pulled<D, T>, blocks, tuning_.threads, stream, channel_, route);
       });
   }

@@ -1,12 +1,20 @@
 // The kernels behind the collectives. Each is one round of a channel, and block b signals on slot b.
 #pragma once
+#include <algorithm>
+
 #include <cuco_ray/channel_mailbox.cuh>
 #include <cuco_ray/collectives_math.cuh>
+#include <cuco_ray/multimem.cuh>
 
 namespace cuco_ray::detail {
 
-constexpr int max_threads = 512;
-using Letter = uint64_t;  // what a thread sends through the mailbox
+constexpr int max_threads = 512, bulk_threads = 128;
+
+#ifdef CUCO_SIM
+constexpr bool hopper_or_later = true;
+#else
+constexpr bool hopper_or_later = std::min({__CUDA_ARCH_LIST__}) >= 900;
+#endif
 
 // Who sends what to whom. A buffer with no window is local memory, reached through staging.
 struct Route {
@@ -37,11 +45,10 @@ ncclResult_t launch(void (*kernel)(Args...), int blocks, int threads, [[maybe_un
   kernel<<<blocks, threads, 0, stream>>>(args...);
   return ncclSuccess;
 #else
-  constexpr int architectures[] = {__CUDA_ARCH_LIST__};
   cudaLaunchAttribute overlap = {};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0, stream, &overlap, early && architectures[0] >= 900};
+  const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0, stream, &overlap, early && hopper_or_later};
   const cudaError_t error = cudaLaunchKernelEx(&config, kernel, args...);
   if (error != cudaSuccess) throw std::runtime_error(std::string("a collective's launch: ") + cudaGetErrorString(error));
   return ncclSuccess;
@@ -89,7 +96,7 @@ __device__ __forceinline__ void exchange(Round<D>& round, const Route& route, co
 // AllGather, AlltoAll, Broadcast, Gather and Scatter.
 template <class D> __global__ void __launch_bounds__(max_threads) move(Channel<D> channel, Route route, Staging staging) {
   follow_stream();
-  auto round = channel.open();
+  auto round = channel.begin();
   const int rank = channel.rank;
   const bool staged = !route.recv.window;
   const Buffer<char> landing = staged ? staging.inbox + rank * staging.cell : route.recv + rank * route.recv_stride;
@@ -104,11 +111,51 @@ template <class D> __global__ void __launch_bounds__(max_threads) move(Channel<D
   if (channel.uses_gin) round.leave(ncclCoopCta());
 }
 
+// AllGather and AlltoAll into a symmetric `recv` over LSA, by the copy engine. A whole number of vectors.
+template <class D> __global__ void __launch_bounds__(bulk_threads) move_in_bulk(Channel<D> channel, Route route) {
+  __shared__ BulkCopier<> copier;
+  follow_stream();
+  auto round = channel.begin();
+  const ncclCoopCta block;
+  const int rank = channel.rank, ranks = channel.ranks;
+  const bool alike = route.send_stride == 0;  // then one load feeds every peer
+  const int lanes = alike ? 1 : ranks, first = (rank + 1 + blockIdx.x % lanes) % ranks;
+  const Part part(route.bytes, blockIdx.x / lanes, gridDim.x / lanes);
+  const char* from = route.send.data + first * route.send_stride + part.begin;
+  const Buffer<char> landing = route.recv + (rank * route.recv_stride + part.begin);
+  const int copies = (alike ? ranks : 1) - (from == landing.data);  // this rank comes last
+  const auto target = [&](int i) { return landing.on((first + i) % ranks); };
+  round.await(block, channel.others());
+  if (reinterpret_cast<uintptr_t>(from) % 16 == 0) copier.copy(block, copies, target, from, part.size());
+  else
+    for (int i = 0; i < copies; ++i) copy(block, target(i), from, part.size());
+  round.close(block);
+}
+
+// The NVLink switch sums `send` over the ranks, or hands it to all ranks' `recv`, or both. A whole number of vectors.
+template <class D, class T, bool Sum, bool ToAll>
+__global__ void __launch_bounds__(max_threads) by_switch(Channel<D> channel, Multimem multimem, Route route) {
+  follow_stream();
+  auto round = channel.begin();
+  const Part part(route.bytes, blockIdx.x, gridDim.x);
+  const Buffer<char> send = route.send + part.begin, recv = route.recv + part.begin;
+  const auto fetch = [&](int i) {
+    if constexpr (Sum) return multimem.sum((send + 16 * int64_t(i)).template as<T>());
+    else return End<char, NoHook>{send.data}.fetch(16 * size_t(i), 16);
+  };
+  round.await(ncclCoopCta(), channel.others());
+  for_batches<4>(ncclCoopCta(), part.size() / 16, fetch, [&](int i, uint4 bits) {
+    if constexpr (ToAll) multimem.store(recv + 16 * int64_t(i), bits);
+    else End<char, NoHook>{recv.data}.write(16 * size_t(i), 16, bits);
+  });
+  round.close(ncclCoopCta());
+}
+
 // A reduction over any backend and memory: senders fill the inboxes of the ranks that want the result.
 template <class D, class T>
 __global__ void __launch_bounds__(max_threads) reduce_pushed(Channel<D> channel, Route route, Staging staging) {
   follow_stream();
-  auto round = channel.open();
+  auto round = channel.begin();
   const Part part(route.bytes, blockIdx.x, gridDim.x);
   exchange(round, route, staging, route.to, staging.inbox + channel.rank * staging.cell, part);
   round.leave(ncclCoopCta());  // now `send` may be overwritten, as it is in place
@@ -118,66 +165,16 @@ __global__ void __launch_bounds__(max_threads) reduce_pushed(Channel<D> channel,
 }
 
 // A reduction over LSA: this rank loads its bytes of every rank's `send` and stores the result on each of `to`.
-template <class D, class T> __global__ void __launch_bounds__(max_threads) reduce_pulled(Channel<D> channel, Route route) {
+template <class D, class T> __global__ void __launch_bounds__(max_threads, 2) reduce_pulled(Channel<D> channel, Route route) {
   follow_stream();
-  auto round = channel.open();
+  auto round = channel.begin();
   const auto on = [&](Buffer<char> buffer, int peer) { return peer == channel.rank ? buffer.data : buffer.on(peer); };
   const Part part(route.bytes, blockIdx.x, gridDim.x, route.send.data);
   round.await(ncclCoopCta(), route.from);
   reduce_bytes<T>(route.op, channel.ranks, [&](int peer) { return on(route.send, peer); }, route.to,
                   [&](int peer) { return on(route.recv, peer); }, part.begin, part.end);
-  round.close(ncclCoopCta());
-}
-
-// The first `bytes` of a letter, at any alignment.
-__device__ __forceinline__ Letter read_letter(const char* from, size_t bytes) {
-  if (bytes >= sizeof(Letter) && reinterpret_cast<uintptr_t>(from) % sizeof(Letter) == 0)
-    return *reinterpret_cast<const Letter*>(from);
-  Letter letter = 0;
-#pragma unroll
-  for (size_t i = 0; i < sizeof(Letter); ++i)
-    if (i < bytes) letter |= Letter(uint8_t(from[i])) << 8 * i;
-  return letter;
-}
-
-__device__ __forceinline__ void write_letter(char* to, size_t bytes, Letter letter) {
-  if (bytes >= sizeof(Letter) && reinterpret_cast<uintptr_t>(to) % sizeof(Letter) == 0) {
-    *reinterpret_cast<Letter*>(to) = letter;
-    return;
-  }
-#pragma unroll
-  for (size_t i = 0; i < sizeof(Letter); ++i)
-    if (i < bytes) to[i] = char(letter >> 8 * i);
-}
-
-// Any small collective over LSA, between any memory. T is the type to reduce, or void to only move.
-template <class D, class T>
-__global__ void __launch_bounds__(max_threads) post(Channel<D> channel, Route route, Mailbox<Letter> mailbox) {
-  follow_stream();
-  auto round = channel.open();
-  const size_t first = (blockIdx.x * blockDim.x + threadIdx.x) * sizeof(Letter);
-  const size_t step = gridDim.x * blockDim.x * sizeof(Letter);
-  const auto mine = [&](int peer, size_t at) {
-    return read_letter(route.send.data + peer * route.send_stride + at, route.bytes - at);
-  };
-  for (size_t at = first; at < route.bytes; at += step)
-    for (int peer : route.to.without(channel.rank)) mailbox.send(round, peer, at / sizeof(Letter), mine(peer, at));
-  round.leave(ncclCoopCta());
-
-  for (size_t at = first; at < route.bytes && !route.from.empty(); at += step) {
-    const auto letter = [&](int sender) {
-      return sender == channel.rank ? mine(sender, at) : mailbox.receive(round, sender, at / sizeof(Letter));
-    };
-    if constexpr (std::is_void_v<T>) {
-      for (int sender : route.from)
-        write_letter(route.recv.data + sender * route.recv_stride + at, route.bytes - at, letter(sender));
-    } else {
-      constexpr int count = sizeof(Letter) / sizeof(T);
-      Total<T, count> total{};
-      for (int sender : route.from) total.add(route.op, sender, bits_as<Pack<T, count>>(letter(sender)));
-      write_letter(route.recv.data + at, route.bytes - at, bits_as<Letter>(total.result(route.op, channel.ranks)));
-    }
-  }
+  if (route.to.without(channel.rank).empty()) round.done_reading(ncclCoopCta());
+  else round.close(ncclCoopCta());
 }
 
 }  // namespace cuco_ray::detail

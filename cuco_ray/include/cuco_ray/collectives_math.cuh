@@ -14,6 +14,9 @@ template <ncclDataType_t Type> struct Element {
 };
 template <ncclDataType_t Type> constexpr Element<Type> element{};
 
+// In place of a hook that a collective does not need.
+struct NoHook {};
+
 namespace detail {
 
 // Calls action(T()) with the C++ type of `type`.
@@ -90,6 +93,37 @@ template <class To, class From> __device__ __forceinline__ To bits_as(From from)
   memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
 }
+
+// This rank's `send` or `recv`, 16 bytes at a time at any alignment. `left` bytes exist from `at` on.
+template <class T, class Hook> struct End {
+  char* data;
+  Hook hook;
+  CachePolicy cache = CachePolicy::normal;
+
+  __device__ __forceinline__ bool whole(size_t at, size_t left) const { return left >= 16 && uintptr_t(data + at) % 16 == 0; }
+
+  __device__ __forceinline__ uint4 hooked(size_t at, uint4 bits) const {
+    if constexpr (std::is_same_v<Hook, NoHook>) return bits;
+    else return bits_as<uint4>(Vector16<T>(hook(int64_t(at / sizeof(T)), bits_as<Vector16<T>>(bits))));
+  }
+
+  // The hook is left to the caller, so that it does not stand between loads.
+  __device__ __forceinline__ uint4 fetch(size_t at, size_t left) const {
+    if (whole(at, left)) return load_vector(reinterpret_cast<const uint4*>(data + at), cache);
+    uint64_t low = 0, high = 0;
+#pragma unroll 1
+    for (int i = left < 16 ? left : 16; i-- > 0;) high = high << 8 | low >> 56, low = low << 8 | uint8_t(data[at + i]);
+    return {uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32)};
+  }
+
+  __device__ __forceinline__ void write(size_t at, size_t left, uint4 bits) const {
+    bits = hooked(at, bits);
+    if (whole(at, left)) return store_vector(reinterpret_cast<uint4*>(data + at), bits, cache);
+    uint64_t low = uint64_t(bits.y) << 32 | bits.x, high = uint64_t(bits.w) << 32 | bits.z;
+#pragma unroll 1
+    for (size_t i = 0; i < 16 && i < left; ++i) data[at + i] = char(low), low = low >> 8 | high << 56, high >>= 8;
+  }
+};
 
 // The block reduces bytes [begin, end) of source(rank) over all ranks, N elements a thread, into target(peer).
 template <class T, int N, class Source, class Target>

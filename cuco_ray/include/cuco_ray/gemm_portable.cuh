@@ -5,85 +5,117 @@
 
 namespace cuco_ray::detail {
 
-template <int TileM, Activation Act> class PortableLoop {
- public:
-  static constexpr int threads = 256, cluster = 1, shared_bytes = 96 << 10;
-  Tiling tiling;
+// 64 bytes of k for `Rows` rows of the result, or as many columns, in shared memory. Swizzling the 16-byte pieces keeps
+// the eight that ldmatrix reads together on different banks.
+template <class In, int Rows, bool ByK> struct PortablePanel {
+  static constexpr int threads = 256, piece = 16 / sizeof(In), passes = Rows / 64, bytes = 64 * Rows;
+  static constexpr int pieces = ByK ? Rows / 8 : 4;  // in a line: a row, or with ByK a value of k
+  const In* sources[passes];
+  int64_t k_stride;
 
-  PortableLoop(const GemmProblem& p, const GemmTuning& tuning, int blocks) : a_(p.a), b_(p.b) {
-    const auto cost = [&](int width) {
-      return ceil_div<int64_t>(ceil_div<int64_t>(p.m, TileM) * ceil_div<int64_t>(halves * p.n, width), blocks) * (width + 32);
-    };
-    const bool wide = tuning.tile_n ? tuning.tile_n >= 256 : cost(256) <= cost(128);
-    tiling = {int(p.m), int(p.n), int(p.k), TileM, (wide ? 256 : 128) / halves, tuning.band};
+  __device__ __forceinline__ static int offset(int line, int at) { return (line * pieces + (at ^ (ByK ? line % 8 : line / 2 % 4))) * 16; }
+  __device__ __forceinline__ static int line(int pass) { return (pass * threads + threadIdx.x) / pieces; }
+
+  // first(row) is the row's first value of k.
+  template <class First> __device__ __forceinline__ PortablePanel(First first, int64_t stride) : k_stride(ByK ? stride : 1) {
+#pragma unroll
+    for (int i = 0; i < passes; ++i) sources[i] = first(ByK ? threadIdx.x % pieces * 8 : line(i));
   }
 
-  template <class Walk, class Ready, class Epilogue, class Background>
-  __device__ __forceinline__ void run(Walk walk, Ready& ready, Epilogue& epilogue, Background& background) const {
-    extern __shared__ Bf16x8 gemm_pieces[];
-    bf16* tile = reinterpret_cast<bf16*>(gemm_pieces);
+  __device__ __forceinline__ void load(uint32_t to, int first_k, int end) const {
+#pragma unroll
+    for (int i = 0; i < passes; ++i) {
+      const int k = first_k + (ByK ? line(i) : threadIdx.x % pieces * piece);
+      ptx::cp_async(to + offset(line(i), threadIdx.x % pieces), sources[i] + (k < end ? k : 0) * k_stride, k < end);
+    }
+  }
+
+  // Four matrices of 8 rows and 16 bytes of k. This lane's starts at `row`, and at piece `at` of k.
+  __device__ __forceinline__ static void read(uint32_t (&fragment)[4], uint32_t from, int row, int at) {
+    if constexpr (ByK) ptx::ldmatrix_trans(fragment, from + offset(8 * at + threadIdx.x % 8, row / 8));
+    else ptx::ldmatrix(fragment, from + offset(row + threadIdx.x % 8, at));
+  }
+};
+
+template <int TileM, Activation Act, class Format> class PortableLoop {
+  using In = typename Format::In;
+  using Out = typename Format::Out;
+
+ public:
+  static constexpr int threads = 256, shared_bytes = 96 << 10;
+  Tiling tiling;
+
+  PortableLoop(const GemmProblemOf<In>& p, const GemmTuning& tuning, int blocks) : operands_{p} {
+    const auto cost = [&](int width) {
+      const int64_t down = p.shares * ceil_div<int64_t>(p.m / p.shares, TileM);
+      return ceil_div<int64_t>(down * ceil_div<int64_t>(halves * p.n, width), blocks) * (width + 32);
+    };
+    const bool wide = may_be_wide && (tuning.tile_n ? tuning.tile_n >= 256 : cost(256) <= cost(128));
+    tiling = tiling_of(p, tuning, TileM, (wide ? 256 : 128) / halves);
+  }
+
+  __host__ __device__ int cluster() const { return 1; }
+
+  template <class Walk, class Ready, class Finish, class Epilogue, class Background>
+  __device__ __forceinline__ void run(Walk walk, Ready& ready, const Finish& finish, Epilogue& epilogue, Background& background) const {
+    extern __shared__ uint4 gemm_pieces[];
+    Out* tile = reinterpret_cast<Out*>(gemm_pieces);
     const GemmCrew crew(threadIdx.x, threads);
     while (background(crew)) {}
     for (GemmPlace place; walk.next(place);) {
       if (crew.leader()) ready(place);
       __syncthreads();
-      if (tiling.cols * halves == 256) multiply<256>(place, tile);
-      else multiply<128>(place, tile);
+      if (may_be_wide && tiling.cols * halves == 256) multiply<may_be_wide ? 256 : 128>(place, finish, tile);
+      else multiply<128>(place, finish, tile);
       __syncthreads();
-      epilogue(GemmTile(place, crew, tile, tile_pitch(tiling.cols), tiling.n));
+      epilogue(GemmTileOf<Out>(place, crew, tile, tile_pitch(tiling.cols), tiling.n));
     }
     __syncthreads();
   }
 
  private:
-  static constexpr int slice = 32, stages = 4, row_bytes = slice * sizeof(bf16);
+  static constexpr int slice = 64 / sizeof(In), stages = 4;
   static constexpr int halves = Act == Activation::swiglu ? 2 : 1;
+  static constexpr bool may_be_wide = sizeof(Out) == 2;
 
-  // A stage has the rows of a, then those of b. Swizzling their four pieces keeps eight rows on different banks.
-  __device__ __forceinline__ static int offset(int row, int piece) { return row * row_bytes + (piece ^ (row / 2 % 4)) * 16; }
-
-  template <int Width> __device__ __forceinline__ void multiply(const GemmPlace& place, bf16* tile) const {
-    constexpr int down = TileM / 32, across = Width / 32, stage_bytes = (TileM + Width) * row_bytes;
-    constexpr int pass_rows = threads / 4, passes = (TileM + Width) / pass_rows;
+  template <int Width, class Finish>
+  __device__ __forceinline__ void multiply(const GemmPlace& place, const Finish& finish, Out* tile) const {
+    using A = PortablePanel<In, TileM, Format::a_by_k>;
+    using B = PortablePanel<In, Width, Format::b_by_k>;
+    constexpr int down = TileM / 32, across = Width / 32, stage_bytes = A::bytes + B::bytes;
     const uint32_t base = ptx::shared_address(tile);
     const int lane = threadIdx.x % 32, top = threadIdx.x / 32 % 2 * (TileM / 2), left = threadIdx.x / 64 * (Width / 4);
 
-    // Rows beyond an edge repeat the last one, and nobody reads their results. Gate and up rows alternate in eights.
-    const int my_row = threadIdx.x / 4, my_piece = threadIdx.x % 4;
-    const bf16* sources[passes];
-#pragma unroll
-    for (int i = 0; i < passes; ++i) {
-      const int row = i * pass_rows + my_row, of_b = row - TileM;
-      const int col = place.col + min(of_b / (8 * halves) * 8 + of_b % 8, place.cols - 1);
-      sources[i] = i < TileM / pass_rows ? a_ + int64_t(place.row + min(row, place.rows - 1)) * tiling.k
-                                         : b_ + (int64_t(place.matrix * halves + of_b / 8 % halves) * tiling.n + col) * tiling.k;
-    }
+    // Rows beyond an edge repeat the last ones, and nobody reads their results. Gate and up rows alternate in eights.
+    const Operand<In> rows = operands_.a(tiling, place.row);
+    const A from_a([&](int row) {
+      return rows.first + (Format::a_by_k ? min(row, (place.rows - 1) / 8 * 8) : min(row, place.rows - 1) * rows.stride);
+    }, rows.stride);
+    const B from_b([&](int row) {
+      const int col = min(row / (8 * halves) * 8, place.cols - 8) + row % 8;
+      return operands_.b(tiling, place.matrix, row / 8 % halves, place.col + col).first;
+    }, tiling.n);
     const auto load = [&](int index) {
-      const int k = index * slice + my_piece * 8;
-      const uint32_t to = base + index % stages * stage_bytes + offset(my_row, my_piece);
-#pragma unroll
-      for (int i = 0; i < passes; ++i)
-        ptx::cp_async(to + i * pass_rows * row_bytes, sources[i] + (k < tiling.k ? k : 0), k < tiling.k);
+      const uint32_t to = base + index % stages * stage_bytes;
+      from_a.load(to, index * slice, tiling.k), from_b.load(to + A::bytes, index * slice, tiling.k);
       ptx::cp_async_commit();
     };
 
-    // Fragments for 16 of k are read while those before them are multiplied.
+    // Fragments for half a slice are read while those before them are multiplied.
     float sums[down][across][4] = {};
     uint32_t a[2][down][4], b[2][across / 2][4];
     const auto read = [&](int index, int half) {
       const uint32_t stage = base + index % stages * stage_bytes;
-      const uint32_t from_a = stage + offset(top + lane % 16, 2 * half + lane / 16);
-      const uint32_t from_b = stage + offset(TileM + left + lane / 16 * 8 + lane % 8, 2 * half + lane / 8 % 2);
 #pragma unroll
-      for (int i = 0; i < down; ++i) ptx::ldmatrix(a[half][i], from_a + 16 * i * row_bytes);
+      for (int i = 0; i < down; ++i) A::read(a[half][i], stage, top + 16 * i + lane / 8 % 2 * 8, 2 * half + lane / 16);
 #pragma unroll
-      for (int j = 0; j < across / 2; ++j) ptx::ldmatrix(b[half][j], from_b + 16 * j * row_bytes);
+      for (int j = 0; j < across / 2; ++j) B::read(b[half][j], stage + A::bytes, left + 16 * j + lane / 16 * 8, 2 * half + lane / 8 % 2);
     };
     const auto accumulate = [&](int half) {
 #pragma unroll
       for (int i = 0; i < down; ++i)
 #pragma unroll
-        for (int j = 0; j < across; ++j) ptx::mma(sums[i][j], a[half][i], b[half][j / 2][j % 2 * 2], b[half][j / 2][j % 2 * 2 + 1]);
+        for (int j = 0; j < across; ++j) ptx::mma<In>(sums[i][j], a[half][i], b[half][j / 2][j % 2 * 2], b[half][j / 2][j % 2 * 2 + 1]);
     };
 
     for (int index = 0; index < stages - 1; ++index) load(index);
@@ -109,13 +141,18 @@ template <int TileM, Activation Act> class PortableLoop {
       for (int j = 0; j < across; j += halves)
 #pragma unroll
         for (int e = 0; e < 4; e += 2) {
-          const auto value = [&](int at) { return halves == 2 ? swiglu(sums[i][j][at], sums[i][j + halves - 1][at]) : sums[i][j][at]; };
           const int row = top + 16 * i + 4 * e + lane / 4, col = (left + 8 * j) / halves + lane % 4 * 2;
-          *reinterpret_cast<uint32_t*>(tile + row * tile_pitch(Width / halves) + col) = ptx::pack_bf16(value(e), value(e + 1));
+          const auto value = [&](int at) {
+            const float sum = halves == 2 ? swiglu(sums[i][j][e + at], sums[i][j + halves - 1][e + at]) : sums[i][j][e + at];
+            return finish(place.row + min(row, place.rows - 1), place.col + min(col, place.cols - 2) + at, sum);
+          };
+          Out* to = tile + row * tile_pitch(Width / halves) + col;
+          if constexpr (sizeof(Out) == 4) *reinterpret_cast<float2*>(to) = {value(0), value(1)};
+          else *reinterpret_cast<uint32_t*>(to) = pack_pair<Out>(value(0), value(1));
         }
   }
 
-  const bf16 *a_, *b_;
+  Operands<Format, halves> operands_;
 };
 
 }  // namespace cuco_ray::detail

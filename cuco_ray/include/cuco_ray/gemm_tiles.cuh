@@ -1,82 +1,58 @@
 // What the tile loops of gemm.cuh share: the problem, the order of its tiles, and what an epilogue is given.
 #pragma once
-#include <cstdint>
-#include <cuda_bf16.h>
+#include <climits>
+
+#include <cuco_ray/memory.cuh>
 #ifndef CUCO_SIM
 #include <cuco_ray/gemm_ptx.cuh>
 #endif
 
-#include <cuda/atomic>
-
 namespace cuco_ray {
-
-using bf16 = __nv_bfloat16;
 
 // With swiglu, each matrix of b has 2n rows, the gate's and then the up projection's, and a tile holds silu(gate) * up.
 enum class Activation { none, swiglu };
 
-// a[m, k] times b[n, k] transposed. Both are dense and row-major; n and k are multiples of 8.
-struct GemmProblem {
-  const bf16* a;
-  const bf16* b;
-  int64_t m, n, k;
-  int64_t matrices = 1;  // b is [matrices, n, k], and each group of rows names its own
+// nt: a[m, k] times b[n, k] transposed, a linear layer. nn: a[m, k] times b[k, n], its input's gradient.
+// tn: a[k, m] transposed times b[k, n], its weight's gradient.
+enum class GemmLayout { nt, nn, tn };
+
+// Operands are bf16, fp16 or fp8 (nt only). Sums are float. Tiles are bf16, fp16 or float.
+template <class Operand = bf16, GemmLayout Layout = GemmLayout::nt, class Result = bf16> struct GemmFormat {
+  using In = Operand;
+  using Out = Result;
+  static constexpr bool a_by_k = Layout == GemmLayout::tn, b_by_k = Layout != GemmLayout::nt;  // whose rows run along k
 };
 
-// Every value is valid. These change the speed, and the result only through the order of its sums.
+// Both matrices are dense and row-major, and start on 16 bytes. n is a multiple of 8, and so is the length of every
+// row in memory (of 16 for fp8). Sizes are otherwise free.
+template <class In> struct GemmProblemOf {
+  static constexpr int max_sources = 8;
+  const In* a;
+  const In* b;
+  int64_t m, n, k;
+  int64_t matrices = 1;  // b is so many matrices, one after the other, and each group of rows names its own
+  int shares = 1;        // the m rows are so many equal shares, usually one for each rank; no tile spans two
+  int first_source = 0;
+  const In* sources[max_sources] = {};  // where share first_source + i is, as a matrix of its own, if it is not in a
+};
+using GemmProblem = GemmProblemOf<bf16>;
+
+// Every number is valid. These change the speed, and the result only through the order of its sums.
 struct GemmTuning {
-  int tile_n = 0;  // at most this many rows of b a tile, 32 to 256; 0 picks the width that fills the last wave best
+  int tile_n = 0;  // at most this many columns a tile, 32 to 256; 0 picks the width that fills the last wave best
   int stages = 0;  // at most this many slices of k in flight; 0 takes all that fit
   int band = 8;    // so many rows of tiles advance together, sharing b in L2; 1 finishes whole rows soonest
-  int pace = 0;    // spreads each pass over a tile across this percentage of a tile's time, so that loads get through
+  // Spreads each pass over a tile across this percentage of a tile's time, so that loads get through. With one pass
+  // try 0 and 70, and with several 0.
+  int pace = 0;
+  // Cuts the last group's last tiles into narrower ones where that fills the last wave, which gains some percent.
+  // The pieces of a tile share its index, so do not set it if that group's epilogue signals on tile.index.
+  bool split = false;
 };
 
 // Rows of a that meet one matrix of b.
 struct GemmGroup {
   int first_row, rows, matrix = 0;
-};
-
-// Eight adjacent values: one 16-byte load or store.
-struct alignas(16) Bf16x8 {
-  uint32_t pairs[4];
-
-  __device__ __forceinline__ static Bf16x8& at(bf16* first) { return *reinterpret_cast<Bf16x8*>(first); }
-  __device__ __forceinline__ static const Bf16x8& at(const bf16* first) { return *reinterpret_cast<const Bf16x8*>(first); }
-
-  __device__ __forceinline__ float operator[](int i) const {
-    return __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000u : pairs[i / 2] << 16);
-  }
-
-  // Rounds value(0) to value(7).
-  template <class Value> __device__ __forceinline__ static Bf16x8 of(Value value) {
-    Bf16x8 result;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-#ifdef CUCO_SIM
-      const auto bits = [](float x) { return __float_as_uint(__bfloat162float(__float2bfloat16(x))); };
-      result.pairs[i] = bits(value(2 * i)) >> 16 | bits(value(2 * i + 1));
-#else
-      result.pairs[i] = ptx::pack_bf16(value(2 * i), value(2 * i + 1));
-#endif
-    }
-    return result;
-  }
-
-  // Atomic for each value, among all GPUs, and relaxed.
-  __device__ __forceinline__ void add_to(bf16* first) const {
-#if __CUDA_ARCH__ >= 900 && !defined(CUCO_SIM)
-    ptx::add_bf16x8(first, pairs);
-#else
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      cuda::atomic_ref<uint32_t, cuda::thread_scope_system> word(at(first).pairs[i]);
-      Bf16x8 seen = {};
-      const auto sum = [&](int j) { return seen[j] + (*this)[j]; };
-      seen.pairs[i] = word.load(cuda::memory_order_relaxed);
-      while (!word.compare_exchange_weak(seen.pairs[i], of(sum).pairs[i], cuda::memory_order_relaxed)) {}
-    }
-#endif
-  }
 };
 
 // The threads that run a hook together. It serves as a group for channel.cuh, and uses named barrier 15.
@@ -86,67 +62,85 @@ class GemmCrew {
   __device__ __forceinline__ int thread_rank() const { return thread_; }
   __device__ __forceinline__ int size() const { return threads_; }
   __device__ __forceinline__ bool leader() const { return thread_ == 0; }
+  __device__ __forceinline__ void sync() const {
 #ifdef CUCO_SIM
-  __device__ void sync() const { __syncthreads(); }
-  __device__ bool any(bool vote) const { return __syncthreads_or(vote); }
+    __syncthreads();
 #else
-  __device__ __forceinline__ void sync() const { ptx::barrier_sync(15, threads_); }
-  __device__ __forceinline__ bool any(bool vote) const { return ptx::barrier_any(15, threads_, vote); }
+    ptx::barrier_sync(15, threads_);
 #endif
+  }
+  // Synchronises too.
+  __device__ __forceinline__ bool any(bool vote) const {
+#ifdef CUCO_SIM
+    return __syncthreads_or(vote);
+#else
+    return ptx::barrier_any(15, threads_, vote);
+#endif
+  }
 
  private:
   int thread_, threads_;
 };
 
-// Where a tile lies. `row` counts from the start of a, and `rows` and `cols` stop at the edges.
+// Where a tile lies. `row` and `col` count from the start of the whole result, and `rows` and `cols` stop at the edges.
 struct GemmPlace {
   int group, matrix, row, col, rows, cols;
   int index;  // within the group, below Gemm::max_tiles; the same for the same place in a group of the same size
 };
 
-// A finished tile in shared memory, and the crew that is to put it somewhere.
-class GemmTile : public GemmPlace, public GemmCrew {
+// A finished tile in shared memory, and the crew that is to put it somewhere. Matrices may be here or on a peer. They
+// are row-major, are given by their element [0, 0], and have rows on 16-byte boundaries.
+template <class T> class GemmTileOf : public GemmPlace, public GemmCrew {
  public:
-  __device__ __forceinline__ GemmTile(GemmPlace place, GemmCrew crew, const bf16* values, int pitch, int n, int row_clocks = 0)
+  using Values = Vector16<T>;
+
+  __device__ __forceinline__ GemmTileOf(GemmPlace place, GemmCrew crew, const T* values, int pitch, int n, int row_clocks = 0)
       : GemmPlace(place), GemmCrew(crew), values_(values), pitch_(pitch), n_(n), row_clocks_(row_clocks) {}
 
-  // use(row, col, Bf16x8) for every eight columns, shared among the crew so that stores coalesce.
+  // use(row, col, Values) for every 16 bytes, shared among the crew so that stores coalesce.
   template <class Use> __device__ __forceinline__ void for_each(Use use) const {
-    for_each<4>([](int, int) { return 0; }, [&](int r, int c, Bf16x8 value, int) { use(r, c, value); });
+    for_each<4>([](int, int) { return 0; }, [&](int r, int c, Values value, int) { use(r, c, value); });
   }
 
   // For epilogues that read memory: a thread calls fetch(row, col) Batch times, so that the loads overlap, and then
-  // use(row, col, Bf16x8, what fetch returned).
+  // use(row, col, Values, what fetch returned).
   template <int Batch, class Fetch, class Use> __device__ __forceinline__ void for_each(Fetch fetch, Use use) const {
-    const int across = cols / 8, down = size() / across;
-    const int top = thread_rank() / across, c = thread_rank() % across * 8;
+    const int across = cols / Values::size, down = size() / across;
+    const int top = thread_rank() / across, c = thread_rank() % across * Values::size;
     if (top >= down) return;
     const unsigned start = now();
 #pragma unroll 1
     for (int r = top; r < rows; r += Batch * down) {
       keep_pace(start, r - top);
       decltype(fetch(0, 0)) fetched[Batch] = {};  // left undefined, they would hold registers throughout the kernel
-      Bf16x8 values[Batch] = {};
+      Values values[Batch] = {};
 #pragma unroll
       for (int i = 0; i < Batch; ++i)
         if (r + i * down < rows) fetched[i] = fetch(row + r + i * down, col + c);
 #pragma unroll
       for (int i = 0; i < Batch; ++i)
-        if (r + i * down < rows) values[i] = Bf16x8::at(values_ + (r + i * down) * pitch_ + c);
+        if (r + i * down < rows) values[i] = Values::at(values_ + (r + i * down) * pitch_ + c);
 #pragma unroll
       for (int i = 0; i < Batch; ++i)
         if (r + i * down < rows) use(row + r + i * down, col + c, values[i], fetched[i]);
     }
   }
 
-  // Writes the tile to its place in a row-major matrix, here or on a peer. `stride` is a multiple of 8.
-  __device__ __forceinline__ void store(bf16* matrix, int64_t stride) const {
-    for_each([&](int r, int c, Bf16x8 value) { Bf16x8::at(matrix + r * stride + c) = value; });
+  // Writes the tile to its place in a matrix.
+  __device__ __forceinline__ void store(T* matrix, int64_t stride, CachePolicy cache = CachePolicy::normal) const {
+    scatter(1, [&](int r, int) { return matrix + r * stride; }, cache);
   }
 
-  // The same, but adds it there with Bf16x8::add_to. On Hopper nothing waits for the values that it is added to.
-  __device__ __forceinline__ void add(bf16* matrix, int64_t stride) const {
-    for_each([&](int r, int c, Bf16x8 value) { value.add_to(matrix + r * stride + c); });
+  // Adds it there with Vector16::add_to. On Hopper nothing waits for the values that it is added to.
+  __device__ __forceinline__ void add(T* matrix, int64_t stride) const {
+    for_each([&](int r, int c, Values value) { value.add_to(matrix + r * stride + c); });
+  }
+
+  // Writes each row to `copies` places: row_at(row, i) is the T* of its column 0 in place i.
+  template <class RowAt> __device__ __forceinline__ void scatter(int copies, RowAt row_at, CachePolicy cache = CachePolicy::normal) const {
+    for_each([&](int r, int c, Values value) {
+      for (int i = 0; i < copies; ++i) store_vector(&Values::at(row_at(r, i) + c), value, cache);
+    });
   }
 
   // True for the last tile of these rows to get here, whose crew then sees what the others' have written.
@@ -173,57 +167,121 @@ class GemmTile : public GemmPlace, public GemmCrew {
   }
 #endif
 
-  const bf16* values_;
+  const T* values_;
   int pitch_, n_, row_clocks_;
+};
+using GemmTile = GemmTileOf<bf16>;
+
+// A hook for Gemm::with that scales fp8 sums. A step of 0 takes one scale for the whole matrix, and 1 one for each row
+// of a, or each column of the result.
+struct GemmScales {
+  const float *a, *b;
+  int a_step = 0, b_step = 0;
+  __device__ __forceinline__ float operator()(int row, int col, float sum) const { return sum * a[row * a_step] * b[col * b_step]; }
 };
 
 namespace detail {
 
 template <class T> __host__ __device__ constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
-// Rows an odd number of 16-byte pieces apart keep eight of them on different banks.
+// Rows an odd number of eight values apart keep those that a warp stages together on different banks.
 __host__ __device__ constexpr int tile_pitch(int cols) { return (cols / 8 | 1) * 8; }
 
 __device__ __forceinline__ float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
 
+struct Unchanged {
+  __device__ __forceinline__ float operator()(int, int, float sum) const { return sum; }
+};
+
 struct Tiling {
   int m, n, k;
   int rows, cols;  // of a tile of the result
-  int band;
+  int band, shares, share_rows;
+  int whole_turns = INT_MAX, piece_cols = cols;  // after so many turns, the last group's tiles come in pieces
+};
+
+template <class In> Tiling tiling_of(const GemmProblemOf<In>& p, const GemmTuning& tuning, int rows, int cols) {
+  return {int(p.m), int(p.n), int(p.k), rows, cols, tuning.band, p.shares, int(p.m / p.shares)};
+}
+
+// Part of a matrix in memory.
+template <class In> struct Operand {
+  const In* first;
+  int64_t stride;
+};
+
+// Finds the rows of a, and the columns of the result in b, for loops that load without tensor maps.
+template <class Format, int Halves> struct Operands {
+  using In = typename Format::In;
+  GemmProblemOf<In> problem;
+
+  __device__ __forceinline__ Operand<In> a(const Tiling& tiling, int row) const {
+    const unsigned index = row / tiling.share_rows - problem.first_source;
+    const In* source = index < problem.max_sources ? problem.sources[index] : nullptr;
+    const int64_t stride = !Format::a_by_k ? tiling.k : source ? tiling.share_rows : tiling.m;
+    return {(source ? source : problem.a) + (source ? row % tiling.share_rows : row) * (Format::a_by_k ? 1 : stride), stride};
+  }
+  __device__ __forceinline__ Operand<In> b(const Tiling& tiling, int matrix, int half, int col) const {
+    const In* first = problem.b + int64_t(matrix * Halves + half) * tiling.n * tiling.k;
+    return Format::b_by_k ? Operand<In>{first + col, tiling.n} : Operand<In>{first + int64_t(col) * tiling.k, tiling.k};
+  }
 };
 
 // One block's tiles. Clusters take them in turn, group after group; a cluster's blocks take tiles above one another.
-template <int Cluster, class GroupAt> class TileWalk {
+template <class GroupAt> class TileWalk {
  public:
-  __device__ __forceinline__ TileWalk(const Tiling& tiling, int groups, GroupAt& group_at)
-      : tiling_(tiling), groups_(groups), group_at_(group_at), across_(ceil_div(tiling.n, tiling.cols)),
-        turn_(blockIdx.x / Cluster) {}
+  __device__ __forceinline__ TileWalk(const Tiling& tiling, int cluster, int groups, GroupAt& group_at)
+      : tiling_(tiling), paired_(cluster - 1), groups_(groups), group_at_(group_at), across_(ceil_div(tiling.n, tiling.cols)),
+        turn_(blockIdx.x >> paired_) {}
 
   // A block that only keeps its cluster company gets a place with no rows.
   __device__ __forceinline__ bool next(GemmPlace& place) {
-    while (turn_ >= down_ * across_) {
-      if (index_ + 1 >= groups_) return false;
-      turn_ -= down_ * across_;
+    while (turn_ >= down_ * across_ && index_ + 1 < groups_) {
+      turn_ -= down_ * across_, whole_turns_ -= down_ * across_;
       group_ = group_at_(++index_);
-      down_ = ceil_div(group_.rows, Cluster * tiling_.rows);
+      down_ = ceil_div(group_.rows, tiling_.rows << paired_);
     }
-    const int top = turn_ / (tiling_.band * across_) * tiling_.band, within = turn_ - top * across_;
-    const int height = min(tiling_.band, down_ - top);
-    const int y = (top + within % height) * Cluster + int(blockIdx.x % Cluster), x = within / height;
-    const int row = y * tiling_.rows, col = x * tiling_.cols;
-    place = {index_, group_.matrix, group_.first_row + row, col,
-             min(tiling_.rows, group_.rows - row), min(tiling_.cols, tiling_.n - col), y * across_ + x};
-    turn_ += gridDim.x / Cluster;
+    do {
+      const int whole = max(whole_turns_, 0);
+      int tile = turn_, skipped = 0;
+      if ((in_pieces_ = index_ + 1 == groups_ && turn_ >= whole)) {
+        const int pieces = ceil_div(tiling_.cols, tiling_.piece_cols);
+        tile = whole + (turn_ - whole) / pieces, skipped = (turn_ - whole) % pieces * tiling_.piece_cols;
+      }
+      if (tile >= down_ * across_) return false;
+      const int top = tile / (tiling_.band * across_) * tiling_.band, within = tile - top * across_;
+      const int height = min(tiling_.band, down_ - top);
+      const int y = ((top + within % height) << paired_) + int(blockIdx.x & paired_), x = within / height;
+      const int row = y * tiling_.rows, col = x * tiling_.cols + skipped;
+      place = {index_, group_.matrix, group_.first_row + row, col, min(tiling_.rows, group_.rows - row),
+               min(min(cols(), tiling_.cols - skipped), tiling_.n - col), y * across_ + x};
+      turn_ += gridDim.x >> paired_;
+    } while (place.cols <= 0);
     return true;
   }
 
+  // Of the last place. After one piece there are only pieces.
+  __device__ __forceinline__ bool in_pieces() const { return in_pieces_; }
+  __device__ __forceinline__ int cols() const { return in_pieces_ ? tiling_.piece_cols : tiling_.cols; }
+
  private:
   const Tiling& tiling_;
-  int groups_;
+  int paired_, groups_;
   GroupAt& group_at_;
-  int across_, turn_, down_ = 0, index_ = -1;
+  int across_, turn_, whole_turns_ = tiling_.whole_turns, down_ = 0, index_ = -1;
+  bool in_pieces_ = false;
   GemmGroup group_{0, 0};
 };
+
+// A tile of floats is too large for shared memory, so it goes to the epilogue in two passes of `cols` columns.
+template <int Passes> __device__ __forceinline__ GemmPlace pass_of(GemmPlace place, int pass, int cols) {
+  if constexpr (Passes > 1) {
+    place.col += pass * cols, place.index = place.index * Passes + pass;
+    place.cols = min(cols, place.cols - pass * cols);
+    if (place.cols <= 0) place.rows = 0;
+  }
+  return place;
+}
 
 }  // namespace detail
 }  // namespace cuco_ray

@@ -1,24 +1,17 @@
-// Sums and broadcasts carried out by the NVLink switch. Use it only where ctx.multimem says that NCCL offers it.
-//
-//   cuco_ray::Multimem multimem;  cuco_ray::Buffer<bf16> x, y;      // members of the Kernel; pass them by value
-//   explicit Kernel(cuco_ray::Context& ctx) : multimem(ctx), x(ctx, "x"), y(ctx, "y") {}
-//
-//   round.await(ncclCoopCta(), channel.all());                      // every x is ready, and every y is free
-//   const uint4 total = multimem.sum(x + i);                        // 16 bytes, summed over the LSA team
-//   multimem.store(y + i, total);                                   // to every rank of the team, this one included
-//
-// These are loads and stores like any other to a peer's memory: a signal or close() of channel.cuh publishes them.
-// The switch chooses the order of a sum, so for equal bits on all ranks, let one rank sum each element and store it.
+// Sums and broadcasts carried out by the NVLink switch.
+// Use it only where ctx.multimem says that NCCL offers it. Make a Multimem a member of the Kernel, and pass it by value.
+// Its calls are loads and stores like any other to a peer's memory: round.await(group, channel.all()) comes before them,
+// and a signal or close() publishes the stores. The switch chooses the order of a sum, so for equal bits on all ranks,
+// let one rank sum each element and store it.
 #pragma once
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <cuco_ray/channel_memory.cuh>
 
 namespace cuco_ray {
 
 class Multimem {
  public:
+  template <class T> static constexpr bool sums = std::is_same_v<T, float> || std::is_same_v<T, fp16> || std::is_same_v<T, bf16>;
+
   // Collective.
   explicit Multimem(Context& ctx) {
     if (!ctx.multimem) throw std::runtime_error("NCCL offers no multimem here: load from and store to each peer instead");
@@ -29,8 +22,7 @@ class Multimem {
 
   // Adds up the team's 16 bytes at `first`, which is aligned to 16. Narrow floats are summed in float32.
   template <class T> __device__ __forceinline__ uint4 sum(Buffer<T> first) const {
-    static_assert(std::is_same_v<T, float> || std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>,
-                  "multimem sums float, __half and __nv_bfloat16");
+    static_assert(sums<T>, "multimem sums float, __half and __nv_bfloat16");
     uint4 total{};
 #if defined(CUCO_SIM)
     constexpr int count = 16 / sizeof(T);

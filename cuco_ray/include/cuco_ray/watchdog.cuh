@@ -36,7 +36,8 @@ inline void give_up(Watchdog, const char* what, int peer, int counter, uint64_t 
 }
 #endif
 
-// Spins until load() reaches `expected`. `what`, `peer` (or -1) and `counter` only name the wait in the report.
+// One thread spins until load(), a uint64_t, is at least `expected`. For flags of your own: load() should acquire.
+// `dog` is ctx.watchdog, passed by value. `what`, `peer` (or -1) and `counter` name the wait if it times out.
 template <class Load>
 __device__ __forceinline__ void spin_until(Watchdog dog, const char* what, int peer, int counter, uint64_t expected,
                                            Load load) {

@@ -1,6 +1,5 @@
 """Prompts: a stable start for the server's prefix cache, then the task, both cut to fit the model's context."""
 
-import re
 from dataclasses import dataclass
 
 from cuco_ray.errors import SetupError
@@ -10,6 +9,7 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.served import Served
 from cuco_ray.search import design_space
 from cuco_ray.search.blocks import marked, unmarked
+from cuco_ray.search.slow_path import reference
 from cuco_ray.search.slow_path.experience import Experience
 from cuco_ray.search.slow_path.operators.base import Operator
 from cuco_ray.search.slow_path.population import Cell, Member
@@ -38,15 +38,15 @@ class Prompter:
         self._standalone = job.workload.standalone
         self._context_tokens = served.context_tokens
         self._room = int((served.context_tokens - served.reply_tokens) * _CHARACTERS_PER_TOKEN) - _REQUEST_CHARACTERS
-        parts = relevant_parts(job, hardware)
+        parts = reference.pages(job, hardware)
         facts = {"job": job, "workload": job.workload, "hardware": hardware, "parts": parts}
         facts |= {"choices": design_space.choices(hardware), "refused": design_space.refused(hardware)}
 
         # In order of need: what does not fit is left out, and the rest keeps its place.
-        needs = ["contract", *(f"reference/{part}" for part in parts), "baseline"]
-        texts = {name: render(f"{name}.md.j2", **facts) for name in ("system", *needs)}
+        texts = {name: render(f"{name}.md.j2", **facts) for name in ("system", "contract")} | parts
+        texts |= {name: render(f"{name}.md.j2", **facts) for name in ("nccl", "baseline")}
         left = self._room * _SYSTEM_SHARE - len(texts["system"])
-        for name in needs:
+        for name in list(texts)[1:]:
             if len(texts[name]) > left:
                 del texts[name]
             else:
@@ -91,19 +91,3 @@ def editable(source: str, *, standalone: bool = False) -> str:
         return mark(source)
     except BlockError:  # markers that do not pair up bound nothing
         return mark(unmarked(source))
-
-
-def relevant_parts(job: Job, hardware: Hardware) -> list[str]:
-    """The pages of templates/reference/ that bear on this job, the most useful first."""
-    if job.workload.standalone:
-        return ["nccl"]
-    baseline = job.workload.baseline
-    wanted = {
-        "channel": True,
-        "gemm": re.search(r"blas|gemm", baseline, re.IGNORECASE),
-        "attention": re.search(r"attention", baseline, re.IGNORECASE),
-        "collectives": True,
-        "multimem": hardware.multimem,
-        "nccl": True,
-    }
-    return [part for part, relevant in wanted.items() if relevant]

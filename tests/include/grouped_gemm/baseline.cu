@@ -38,7 +38,7 @@ struct Kernel {
   void step(Context& ctx) {
     const int64_t m = ctx.dim("m"), n = ctx.dim("n"), k = ctx.dim("k");
     const auto tensor = [&](const char* name) { return ctx.tensor(name).as<bf16>(); };
-    const GemmTuning tuning{.tile_n = tile_n, .stages = stages, .band = band};
+    const GemmTuning tuning{.tile_n = tile_n, .stages = stages, .band = band, .split = true};
     const Plain first(ctx, {tensor("a"), tensor("b"), m, 2 * n, k, 3}, tuning);
     const Gated second(ctx, {tensor("a"), tensor("b"), m, n, k, 3}, tuning);
     first.launch(products, ctx.stream, second, ctx.tensor("starts").as<int>(), tensor("plain"), tensor("gated"),

@@ -1,19 +1,72 @@
 """What prompts teach is true: each example builds, and the judge accepts it for the step that it claims to do."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from cuco_ray import workloads
-from cuco_ray.backends import cache, cascade
+from cuco_ray import parts, workloads
+from cuco_ray.backends import cascade
 from cuco_ray.model.job import Job
 from cuco_ray.model.verdict import Verdict
+from cuco_ray.search.slow_path import reference
 from cuco_ray.search.slow_path.prompts import Prompter
 from cuco_ray.search.slow_path.rendering import FOLDER
 from tests.search.slow_path.world import HARDWARE, JOB, SERVED
 
 EXAMPLES = {path.stem: path.read_text() for path in sorted((FOLDER / "examples").glob("*.cu"))}
+for part in reference.PARTS:
+    if example := reference.example(parts.installed()[f"cuco_ray/{part.name}.cuh"]):
+        EXAMPLES[part.name] = example
+TOY = """\
+// Counts things.
+// Use it with care.
+//
+// Example: nothing at all.
+//   #include <cuco_ray/toy.cuh>
+#pragma once
+namespace cuco_ray {
+namespace detail {
+int hidden();
+}  // namespace detail
+
+// By value.
+template <class T> class Counter {
+  int before_;  // private
+
+ public:
+  Counter(int start) : count_(start) { reset({}); }
+  // Adds one.
+  __device__ __forceinline__ void add() { if (true) { ++count_; } }
+  int limit = 3;  // at most
+
+ private:
+  // The count.
+  int count_;
+};
+
+}  // namespace cuco_ray
+"""
+TOY_PAGE = """\
+# `<cuco_ray/toy.cuh>`: Counts things.
+
+Use it with care.
+
+```cuda
+// By value.
+template <class T> class Counter {
+ public:
+  Counter(int start);
+  // Adds one.
+  __device__ void add();
+  int limit = 3;  // at most
+};
+```
+
+```cuda
+// nothing at all.
+#include <cuco_ray/toy.cuh>
+```
+"""
 
 
 def changed(name, reference, **fields):
@@ -41,7 +94,7 @@ def test_an_example_compiles_with_nvcc(name):
     assert not isinstance(built, Verdict), built.message
 
 
-@pytest.mark.parametrize("name", ["channel", "gemm", "lsa", "gin"])
+@pytest.mark.parametrize("name", ["channel", "channel_mailbox", "gemm", "lsa", "gin"])
 def test_an_example_does_what_it_says(name):
     workload = step_of(name).model_copy(update={"baseline": EXAMPLES[name]})
     with cascade.Cascade(Job(workload=workload, backend="sim", shapes=("sim",), ranks=3)) as judge:
@@ -49,12 +102,23 @@ def test_an_example_does_what_it_says(name):
     assert verdict.ok, verdict.message
 
 
-@pytest.mark.parametrize("page", sorted((FOLDER / "reference").glob("*.j2")), ids=lambda page: page.name)
-def test_the_reference_calls_only_what_the_headers_have(page):
-    headers = "".join(path.read_text() for path in Path(cache.INCLUDE).rglob("*.cuh"))
-    quoted = " ".join(re.findall(r"(?<!`)`([^`\n]+)`", page.read_text()))
-    names = {name for name in re.findall(r"\.(\w+)|\b([A-Z]\w+)", quoted) for name in name if name}
-    assert {name for name in names if not name.startswith("NCCL_") and not re.search(rf"\b{name}\b", headers)} == set()
+def test_a_part_is_one_header_and_one_row(monkeypatch):
+    monkeypatch.setattr(reference, "PARTS", (*reference.PARTS, reference.Part("toy")))
+    job = JOB.model_copy(update={"parts": parts.installed() | {"cuco_ray/toy.cuh": TOY}})
+    assert TOY_PAGE in Prompter(job, HARDWARE, SERVED).system
+
+
+@pytest.mark.parametrize("part", reference.PARTS, ids=lambda part: part.name)
+def test_a_page_has_declarations_and_no_bodies(part):
+    code = re.sub("//.*", "", reference.page(part, parts.installed()).split("```")[1])
+    assert code.count("{") == code.count("}")
+    assert re.findall(r"\breturn\b|\bthrow\b|\basm\b|private:|#", code) == []
+
+
+def test_the_pages_answer_what_models_had_to_guess():
+    text = "".join(reference.page(part, parts.installed()) for part in reference.PARTS)
+    facts = ["inputs too", "int group, matrix, row, col", "void sync() const;", "void spin_until(Watchdog dog,"]
+    assert [fact for fact in [*facts, "below `capacity`", "granularity shape only put()"] if fact not in text] == []
 
 
 @pytest.mark.parametrize("name", workloads.builtin_names())
@@ -63,6 +127,7 @@ def test_a_built_in_workload_gets_the_parts_that_it_needs_and_no_seed(name):
     job = Job(workload=workload, backend="cuda", shapes=("default",), ranks=workload.ranks[0])
     system = Prompter(job, HARDWARE, SERVED).system
     assert all(f"`{tensor}`" in system for tensor in workload.tensors)
-    assert ("gemm.cuh>`" in system) == (name in ("gemm_allgather", "gemm_reduce_scatter", "kv_transfer", "moe"))
-    assert ("attention.cuh>`" in system) == (name == "flash_attention")
+    assert ("gemm.cuh>`" in system) == ("gemm" in name or name in ("kv_transfer", "moe"))
+    assert ("gemm_sum.cuh>`" in system) == (name in ("gemm_allreduce", "gemm_reduce_scatter"))
+    assert ("attention.cuh>`" in system) == ("attention" in name)
     assert not any(seed.strip() in system for seed in workload.seeds.values())

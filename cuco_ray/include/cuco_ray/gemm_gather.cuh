@@ -1,0 +1,73 @@
+// AllGather into a matrix product: every rank's rows of a, in order of rank, times b.
+// A rank starts on its own rows while its spare warps send them round the ring, so each byte travels once. Any backend.
+//
+//   using Gather = cuco_ray::GemmGather<Gemm, Directive>;       // a member: gather(ctx, rows, k)
+//   Gemm(ctx, gather.problem(x, w, rows, n, k)).launch(kernel, ctx.stream, gather, x, y);      // in step()
+//   gather.run(gemm, x, [&](const Gemm::Tile& tile) { tile.store(y, gemm.n()); });             // all of the kernel
+#pragma once
+#include <cuco_ray/channel.cuh>
+#include <cuco_ray/gemm.cuh>
+
+namespace cuco_ray {
+
+// A member of the Kernel, passed to kernels by value. It has a channel of its own. For the nt and nn layouts.
+template <class Gemm, class D> class GemmGather {
+  using In = typename Gemm::In;
+
+ public:
+  Buffer<In> all;  // [ranks * rows, k]; this rank's share is filled only where GIN sends from it
+
+  // Collective. `rows` is the most that a rank has.
+  GemmGather(Context& ctx, int64_t rows, int64_t k) : all(Buffer<In>::scratch(ctx, ctx.ranks * rows * k)), channel_(ctx, 1) {}
+
+  // To build the Gemm from. `mine` is this rank's [rows, k], in any memory.
+  GemmProblemOf<In> problem(const In* mine, const In* b, int64_t rows, int64_t n, int64_t k) const {
+    return {all.data, b, channel_.ranks * rows, n, k, 1, channel_.ranks, channel_.rank, {mine}};
+  }
+
+  // In place of gemm.with(finish).run(epilogue), from every thread. It is a whole round.
+  template <class Epilogue, class Finish = detail::Unchanged>
+  __device__ __forceinline__ void run(const Gemm& gemm, const In* mine, Epilogue epilogue, Finish finish = {}) const {
+    auto round = channel_.begin();
+    const int rank = channel_.rank, ranks = channel_.ranks;
+    const int64_t share = int64_t(gemm.share(0).rows) * gemm.k() * sizeof(In) / 16;
+    const int64_t each = detail::ceil_div<int64_t>(share, 8 * gridDim.x) * 8;
+    const int64_t begin = min(blockIdx.x * each, share), end = min(begin + each, share);
+    const uint4* from = reinterpret_cast<const uint4*>(mine);
+    const Buffer<uint4> to = all.template as<uint4>() + rank * share;
+
+    // Every block sends its part to the rank before this one first, which needs it first.
+    int hops = 1;
+    int64_t at = begin;
+    const auto send = [&](const GemmCrew& crew) {
+      if (hops == ranks) return false;
+      const int peer = (rank + ranks - hops) % ranks;
+      const bool direct = channel_.direct().has(peer);
+      const int count = min(end - at, int64_t(direct ? batch * crew.size() : D::granularity / 16));
+      if (at == begin) round.await(crew, peer);
+      if (direct || hops == 1) {
+        uint4* target = (direct ? to.on(peer) : to.data) + at;
+        for_batches<batch>(crew, count, [&](int i) { return from[at + i]; }, [&](int i, uint4 value) {
+          target[i] = value;
+          if (channel_.uses_gin && direct && hops == 1) to[at + i] = value;
+        });
+      }
+      if (!direct) round.put(crew, peer, to + at, to + at, count);
+      if ((at += count) < end) return true;
+      round.signal(crew, peer, 0, gridDim.x);
+      at = begin;
+      return ++hops < ranks;
+    };
+    const auto arrived = [&](const GemmPlace& place) {
+      if (place.group > 0) round.wait(ncclCoopThread(), (rank + place.group) % ranks, 0);
+    };
+    gemm.with(finish).run(ranks, [&](int group) { return gemm.share(rank + group); }, arrived, epilogue, send);
+    round.leave(ncclCoopCta());
+  }
+
+ private:
+  static constexpr int batch = 16;
+  Channel<D> channel_;
+};
+
+}  // namespace cuco_ray

@@ -1,0 +1,157 @@
+// A matrix product summed over the ranks: ReduceScatter or AllReduce inside its epilogue.
+// Each rank owns some of the rows. It multiplies its peers' rows first, and sends each tile to the owner's inbox. Its
+// own come last, when the peers' tiles have arrived, and are added to them in float32, in a fixed order. Any backend.
+//
+//   using Sum = cuco_ray::GemmSum<Gemm, Directive>;             // a member: sum(ctx, m, n)
+//   Gemm(ctx, {.a = x, .b = w, .m = m, .n = n, .k = k, .shares = ctx.ranks}).launch(kernel, ctx.stream, sum, y);
+//   sum.reduce_scatter(gemm, y);                                // all of the kernel
+#pragma once
+#include <cuco_ray/channel.cuh>
+#include <cuco_ray/gemm.cuh>
+
+namespace cuco_ray {
+
+// The same on every rank.
+struct GemmSumTuning {
+  // all_reduce goes round the owners so many times, so that on a slow link its results do not all leave at the end.
+  int laps = 1;
+  // On lsa, so many peers in turn add their tiles to one part of the inbox, which spares the owner's epilogue. Each
+  // addition rounds, as a ring's hops do, and needs NVLink's atomics. 3 is a good value.
+  int chain = 1;
+};
+
+// A member of the Kernel, passed to kernels by value. It has a channel of its own. All ranks need the same ctx.sms
+// and GemmTuning, so that they cut the same tiles. GemmTuning::split may be set.
+template <class Gemm, class D> class GemmSum {
+  using T = typename Gemm::Out;
+  using Values = Vector16<T>;
+  static constexpr bool uses_gin = Channel<D>::uses_gin;
+
+ public:
+  // Collective. m and n are the most that the product has.
+  GemmSum(Context& ctx, int64_t m, int64_t n, GemmSumTuning tuning = {})
+      : laps_(std::max(tuning.laps, 1)), chain_(uses_gin ? 1 : std::max(tuning.chain, 1)),
+        parts_(detail::ceil_div(ctx.ranks - 1, chain_)), rows_(laps_ * rows_each(m, ctx.ranks * laps_, 2 * Gemm::tile_m)),
+        channel_(ctx, uses_gin ? rows_ / Gemm::tile_m : ctx.ranks * Gemm::max_tiles(rows_, n)),
+        inbox_(Buffer<T>::scratch(ctx, parts_ * int64_t(rows_) * n)) {
+    if constexpr (uses_gin) outbox_ = Buffer<T>::scratch(ctx, m * n), counters_ = Buffer<unsigned>::scratch(ctx, m).data;
+  }
+
+  // Each of these stands in place of gemm.run, is called by every thread, and is a whole round. `after` is as for
+  // Gemm::with, but is given the sum over the ranks, on the rank that owns the row. `before` is given this rank's own.
+
+  // Rank r gets the r-th share of the rows in `y`, [m / ranks, n] in any memory. Build the Gemm with .shares = ranks.
+  template <class After = detail::Unchanged, class Before = detail::Unchanged>
+  __device__ __forceinline__ void reduce_scatter(const Gemm& gemm, T* y, After after = {}, Before before = {}) const {
+    auto round = channel_.begin();
+    const int64_t n = gemm.n(), share = gemm.m() / channel_.ranks;
+    T* all_rows = y - channel_.rank * share * n;
+    run(gemm, round, share, 1, after, before, [&](int row, int col, Values sum) { Values::at(all_rows + row * n + col) = sum; },
+        [](const typename Gemm::Tile&) {});
+    round.leave(ncclCoopCta());
+  }
+
+  // Every rank gets all of `y`, [m, n], with the same bits. m may be anything.
+  template <class After = detail::Unchanged, class Before = detail::Unchanged>
+  __device__ __forceinline__ void all_reduce(const Gemm& gemm, Buffer<T> y, After after = {}, Before before = {}) const {
+    auto round = channel_.begin();
+    const int64_t n = gemm.n();
+    const auto keep = [&](int row, int col, Values sum) {
+      if constexpr (uses_gin) Values::at(y.data + row * n + col) = sum;
+      else
+        for (int peer = 0; peer < channel_.ranks; ++peer) store_vector(&Values::at(y.on(peer) + row * n + col), sum, CachePolicy::streaming);
+    };
+    const auto pass_on = [&](const typename Gemm::Tile& tile) {
+      if constexpr (uses_gin)
+        if (tile.completes_rows(counters_)) round.put(tile, channel_.others(), y + tile.row * n, y + tile.row * n, tile.rows * n);
+    };
+    run(gemm, round, rows_each(gemm.m(), channel_.ranks * laps_, gemm.cluster() * Gemm::tile_m), laps_, after, before, keep, pass_on);
+    round.close(ncclCoopCta());
+  }
+
+ private:
+  int laps_, chain_, parts_, rows_;  // parts of the inbox, and the most rows that a rank owns
+  Channel<D> channel_;
+  Buffer<T> inbox_, outbox_;
+  unsigned* counters_ = nullptr;
+
+  __host__ __device__ static int rows_each(int64_t m, int groups, int multiple) {
+    return int(detail::ceil_div<int64_t>(m, groups * multiple)) * multiple;
+  }
+
+  // In each lap, rank r owns the r-th group of `rows` rows.
+  template <class After, class Before, class Keep, class Kept>
+  __device__ __forceinline__ void run(const Gemm& gemm, Round<D>& round, int rows, int laps, After& after, Before& before,
+                                      Keep keep, Kept kept) const {
+    const int rank = channel_.rank, ranks = channel_.ranks;
+    const int64_t n = gemm.n(), part = int64_t(laps) * rows * n;
+    const auto owner_of = [&](int group) { return (rank + 1 + group) % ranks; };
+    const auto first_row = [&](int group) { return (group - group % ranks + owner_of(group)) * rows; };
+    const auto group_at = [&](int group) { return GemmGroup{first_row(group), max(min(rows, gemm.m() - first_row(group)), 0)}; };
+    gemm.with(before).run(laps * ranks, group_at, [](const GemmPlace&) {}, [&](const typename Gemm::Tile& tile) {
+      // The owner's tile is multiplied first by the rank before it, then by the one before that, and last by itself.
+      const int owner = owner_of(tile.group), lap = tile.group / ranks, turn = tile.group % ranks;
+      const int shift = lap * rows - first_row(tile.group);  // from a row of the product to its row in the inbox
+      const auto slot_for = [&](int turn) {
+        return uses_gin ? (tile.row + shift) / Gemm::tile_m : (lap * ranks + turn) * Gemm::max_tiles(rows, n) + tile.index;
+      };
+      const auto ends_chain = [&](int turn) { return turn % chain_ == chain_ - 1 || turn == ranks - 2; };
+      if (owner == rank) {
+        Ranks senders;
+        for (int i = 0; i < ranks - 1; ++i)
+          if (ends_chain(i)) senders = senders | (rank + ranks - 1 - i) % ranks;
+        round.wait(tile, senders, slot_for(turn));
+        const T* parts = inbox_.data + shift * n;
+        if (parts_ == 1) add<1, 11>(tile, parts, part, n, after, keep);
+        else if (parts_ <= 3) add<3, 6>(tile, parts, part, n, after, keep);
+        else add<7, 3>(tile, parts, part, n, after, keep);
+        return kept(tile);
+      }
+      const Buffer<T> landing = inbox_ + (turn / chain_ * part + shift * n);
+      if constexpr (uses_gin) {  // a network wants long messages, so whole rows travel together
+        tile.store(outbox_.data, n);
+        if (!tile.completes_rows(counters_)) return;
+        round.put(tile, owner, landing + tile.row * n, outbox_ + tile.row * n, tile.rows * n);
+      } else if (turn % chain_ == 0) {
+        round.await(tile, owner);
+        tile.store(landing.on(owner), n);
+      } else {
+        round.wait(tile, (rank + 1) % ranks, slot_for(turn));
+        tile.add(landing.on(owner), n);
+      }
+      if (ends_chain(turn)) round.signal(tile, owner, slot_for(ranks - 1));
+      else round.signal(tile, (rank + ranks - 1) % ranks, slot_for(turn + 1));
+    });
+  }
+
+  // The loads from the first Peers parts overlap, for Batch rows at a time.
+  template <int Peers, int Batch, class After, class Keep>
+  __device__ __forceinline__ void add(const typename Gemm::Tile& tile, const T* parts, int64_t part, int64_t n, After& after, Keep& keep) const {
+    struct Fetched { Values of[Peers]; };
+    const int peers = parts_;
+    const auto sent = [&](int peer, int row, int col) { return load_vector(&Values::at(parts + peer * part + row * n + col), CachePolicy::streaming); };
+    const auto fetch = [&](int row, int col) {
+      Fetched fetched{};
+#pragma unroll
+      for (int i = 0; i < Peers; ++i)
+        if (i < peers) fetched.of[i] = sent(i, row, col);
+      return fetched;
+    };
+    tile.template for_each<Batch>(fetch, [&](int row, int col, Values mine, const Fetched& fetched) {
+      float totals[Values::size] = {};
+      const auto add_in = [&](Values values) {
+#pragma unroll
+        for (int j = 0; j < Values::size; ++j) totals[j] += values[j];
+      };
+      add_in(mine);
+#pragma unroll
+      for (int i = 0; i < Peers; ++i) add_in(fetched.of[i]);
+      if constexpr (Peers == 7)
+#pragma unroll 1
+        for (int i = Peers; i < peers; ++i) add_in(sent(i, row, col));
+      keep(row, col, Values::of([&](int j) { return after(row, col + j, totals[j]); }));
+    });
+  }
+};
+
+}  // namespace cuco_ray
