@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include <cuco_ray/gemm_tiles.cuh>
 #include <cuco_ray/kernel.cuh>
+#include <cuco_ray/vector.cuh>
 
 using cuco_ray::bf16;
 using Piece = cuco_ray::Bf16x8;  // rows are read and written in pieces of eight values
@@ -83,5 +83,6 @@ template <int Ranks, class Term> __device__ __forceinline__ Piece sum_over_ranks
 template <class Action> void with_ranks(int ranks, Action action) {
   if (ranks == 2) action.template operator()<2>();
   else if (ranks == 4) action.template operator()<4>();
-  else throw std::runtime_error("this kernel takes 2 or 4 ranks");
+  else if (ranks == 8) action.template operator()<8>();
+  else throw std::runtime_error("this kernel takes 2, 4 or 8 ranks");
 }

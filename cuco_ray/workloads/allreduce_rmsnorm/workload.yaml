@@ -3,7 +3,7 @@ description: >-
   The end of a tensor-parallel block. The ranks' partial results x are summed and added to the residual stream in
   place, and y = residual / sqrt(mean(residual^2) + 1e-6) * weight for each token. Every rank starts with the same
   residual and weight, and must end with the same bits.
-ranks: [2, 4]
+ranks: [2, 4, 8]
 graph: true
 shapes:
   default: {tokens: 32, hidden: 4096}
@@ -19,7 +19,7 @@ shapes:
   t1024_h8192: {tokens: 1024, hidden: 8192}
   t4096_h8192: {tokens: 4096, hidden: 8192}
   varying: {tokens: {min: 1, max: 4096}, hidden: 4096}
-  sim: {tokens: {min: 1, max: 70}, hidden: 288}
+  sim: {tokens: {min: 1, max: 70}, hidden: 320}
 inputs:
   # x is symmetric, as the product before it would leave it. The others are a framework's own tensors.
   x: {dtype: bfloat16, shape: [tokens, hidden]}

@@ -2,7 +2,7 @@ name: gemm_allgather
 description: >-
   Every rank multiplies its own a[m, k] by its own b[n, k] transposed, in bfloat16 with float32 sums,
   and all ranks gather the products: c[r] is rank r's.
-ranks: [2, 4]
+ranks: [2, 4, 8]
 shapes:
   default: {m: 2048, n: 2048, k: 2048}
   s4096: {m: 4096, n: 4096, k: 4096}

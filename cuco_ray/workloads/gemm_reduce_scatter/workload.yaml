@@ -3,15 +3,16 @@ description: >-
   A row-parallel linear layer under sequence parallelism. Every rank multiplies its slice of the activations x by
   its slice of the weight w transposed. The products are summed over the ranks, and rank r keeps the r-th share of
   the rows.
-ranks: [2, 4]
+ranks: [2, 4, 8]
 graph: true
 shapes:
   default: {tokens: 4096, hidden: 4096, inner: 4096}  # Llama 3 8B's attention output
   mlp: {tokens: 4096, hidden: 4096, inner: 14336}  # and its MLP's down projection
+  s2048: {tokens: 2048, hidden: 2048, inner: 2048}
   t1024: {tokens: 1024, hidden: 4096, inner: 4096}
   h8192: {tokens: 4096, hidden: 8192, inner: 8192}  # Llama 3 70B's attention output
-  varying: {tokens: {min: 4, max: 4096, step: 4}, hidden: 4096, inner: 4096}
-  sim: {tokens: {min: 4, max: 268, step: 4}, hidden: 40, inner: 96}
+  varying: {tokens: {min: 8, max: 4096, step: 8}, hidden: 4096, inner: 4096}
+  sim: {tokens: {min: 8, max: 280, step: 8}, hidden: 40, inner: 64}
 inputs:
   x: {dtype: bfloat16, shape: [tokens, inner / ranks]}
   w: {dtype: bfloat16, shape: [hidden, inner / ranks], constant: true}

@@ -2,8 +2,8 @@
 #pragma once
 #include <stdexcept>
 
-#include <cuco_ray/gemm_tiles.cuh>
 #include <cuco_ray/kernel.cuh>
+#include <cuco_ray/vector.cuh>
 
 using cuco_ray::bf16;
 using Piece = cuco_ray::Bf16x8;  // rows are read and written in pieces of eight values

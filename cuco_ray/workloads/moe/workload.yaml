@@ -5,7 +5,7 @@ description: >-
   expert is local, and goes through down(silu(gate(x)) * up(x)), where w1 is the gate's rows and then the up
   projection's. y is the sum of a token's results times its `gates`. Routing changes every step: rank 0's experts
   are usually `skew` times as popular as the others, but one expert may get every token, and a rank none.
-ranks: [2, 4]
+ranks: [2, 4, 8]
 shapes:
   default: {tokens: 4096, hidden: 7168, inner: 2048, experts: 1, top_k: 1, skew: 3}
   skew1: {skew: 1}

@@ -23,7 +23,7 @@ template <int Ranks>
 __global__ void __launch_bounds__(1024, 1) mail(Channel channel, Mailbox box, const Piece* x, Norm norm) {
   const auto own = [&](int row) { return x[row * norm.pieces + min(int(threadIdx.x), norm.pieces - 1)]; };
   Piece mine = own(blockIdx.x);
-  auto round = channel.open();
+  auto round = channel.begin();
   for (int row = blockIdx.x; row < norm.tokens; row += gridDim.x) {
     if (row != blockIdx.x) mine = own(row);
     norm.add_and_normalise<1>(row, [&](int piece) {
@@ -42,13 +42,13 @@ __global__ void __launch_bounds__(1024, 1) mail(Channel channel, Mailbox box, co
 // Each rank sums everything, straight from the peers' x. With two ranks that is also the fewest bytes.
 template <int Ranks>
 __global__ void __launch_bounds__(1024 / each, threads_per_sm * each / 1024) read_all(Channel channel, Buffer<Piece> x, Norm norm) {
-  auto round = channel.open();
+  auto round = channel.begin();
   round.await(ncclCoopCta(), channel.others());
   for (int row = blockIdx.x; row < norm.tokens; row += gridDim.x)
     norm.add_and_normalise<each>(row, [&](int piece) {
       return sum_over_ranks<Ranks>([&](int rank) { return x.on(rank)[int64_t(row) * norm.pieces + piece]; });
     });
-  round.close(ncclCoopCta());
+  round.done_reading(ncclCoopCta());
 }
 
 // Each rank sums its share of the columns, and reads the other shares from the ranks that summed them. A block
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(1024 / each, threads_per_sm * each / 1024) rea
 template <int Ranks>
 __global__ void __launch_bounds__(1024 / each, threads_per_sm * each / 1024)
 share_out(Channel channel, Buffer<Piece> x, Buffer<Piece> sums, Norm norm) {
-  auto round = channel.open();
+  auto round = channel.begin();
   const int share = norm.pieces / Ranks, rows = (norm.tokens - blockIdx.x + gridDim.x - 1) / gridDim.x;
   round.await(ncclCoopCta(), channel.others());
   for (int i = threadIdx.x; i < rows * share; i += blockDim.x) {

@@ -18,7 +18,7 @@ constexpr int prefill = 0, decode = 1;
 
 __global__ void __launch_bounds__(Gemm::threads, 1)
 project_and_send(const __grid_constant__ Gemm gemm, const __grid_constant__ Channel channel, Buffer<bf16> kv) {
-  auto round = channel.open();
+  auto round = channel.begin();
   gemm.run([&](const cuco_ray::GemmTile& tile) {
     round.await(tile, decode);
     tile.store(kv.on(decode), gemm.n());
@@ -36,7 +36,7 @@ struct Kernel {
     if (ctx.has_role("decode")) return channel.close(ctx.stream, prefill);
     const int64_t tokens = ctx.dim("tokens"), n = 2 * ctx.dim("width"), hidden = ctx.dim("hidden");
     const Gemm gemm(ctx, {ctx.tensor("x").as<bf16>(), ctx.tensor("w").as<bf16>(), tokens, n, hidden},
-                    {.tile_n = tile_n, .band = band, .pace = pace});
+                    {.tile_n = tile_n, .band = band, .pace = pace, .split = true});
     gemm.launch(project_and_send, ctx.stream, channel, kv);
   }
 };
