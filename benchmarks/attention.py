@@ -2,7 +2,8 @@
 
     python benchmarks/attention.py
 
-Each row is one rank's work at a shape of flash_attention, on that rank's share of the GPU.
+Each row is one rank's work at a shape of flash_attention or ulysses_attention, on that rank's share of the GPU.
+PyTorch's time is that of its fastest back end.
 """
 
 import ctypes
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cuco_ray import workloads
+from cuco_ray import parts, workloads
 from cuco_ray.backends import cache, process
 from cuco_ray.backends.cuda import toolchain
 
@@ -27,7 +28,7 @@ def build(arch: str) -> Path:
     def fill(folder: Path) -> None:
         flags = [
             *tools.compile_flags(arch),
-            f"-I{cache.INCLUDE}",
+            f"-I{parts.FOLDER}",
             "-shared",
             "-Xcompiler=-fPIC",
             "-Xlinker=--as-needed",
@@ -38,7 +39,7 @@ def build(arch: str) -> Path:
         if done.code != 0:
             raise SystemExit(done.output)
 
-    key = cache.digest([tools.identity, arch, source, *cache.included(source, {}).values()])
+    key = cache.digest([tools.identity, arch, source, *parts.installed().values()])
     return cache.entry("benchmark", key, fill) / "attention.so"
 
 
@@ -73,22 +74,45 @@ def median_us(launch: Callable[[], object]) -> float:
     return 1000 * statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
 
 
-def measure(library: ctypes.CDLL, sms: int, heads: int, queries: int, keys: int, dim: int) -> str:
+def measure(library: ctypes.CDLL, sms: int, heads: int, kv_heads: int, queries: int, keys: int, dim: int) -> str:
+    """With as many queries as keys, the mask is causal."""
     import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    q, k, v = (torch.randn(1, heads, rows, dim, device="cuda").bfloat16() for rows in (queries, keys, keys))
-    expected = torch.softmax(q.float() @ k.float().mT * dim**-0.5, dim=-1) @ v.float()
-    times, errors = [median_us(partial(torch.nn.functional.scaled_dot_product_attention, q, k, v))], []
+    causal, shared = queries == keys, heads // kv_heads
+    sizes = [(heads, queries), (kv_heads, keys), (kv_heads, keys)]
+    q, k, v = (torch.randn(1, *size, dim, device="cuda").bfloat16() for size in sizes)
+    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+    expected = sdpa(q.float(), *(x.float().repeat_interleave(shared, dim=1) for x in (k, v)))
+    theirs = {}
+    for name, backend in {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}.items():
+        with sdpa_kernel(backend):
+            theirs[name] = median_us(partial(sdpa, q, k, v, enable_gqa=shared > 1))
+    times, errors = [], []
     for portable in (0, 1):
         out = torch.full_like(q, torch.nan)
         addresses = [torch.cuda.current_stream().cuda_stream, *(tensor.data_ptr() for tensor in (q, k, v, out))]
-        arguments = [portable, sms, *map(ctypes.c_void_p, addresses), heads, queries, keys, dim]
+        arguments = [int(causal), portable, sms, *map(ctypes.c_void_p, addresses), heads, kv_heads, queries, keys, dim]
         times.append(median_us(partial(library.attention, *arguments)))
         errors.append(float((out - expected).norm() / expected.norm()))
     if not all(error < 0.01 for error in errors):
         raise SystemExit(f"Wrong results at dim {dim}: relative errors {errors}")
-    sdpa, best, portable_us = times
-    return f"| {keys} | {dim} | {sms} | {sdpa:.0f} | {best:.0f} | {sdpa / best:.0%} | {portable_us:.0f} |"
+    fastest = min(theirs, key=theirs.__getitem__)
+    cells = [
+        "causal" if causal else "none",
+        f"{heads}/{kv_heads}",
+        keys,
+        dim,
+        sms,
+        f"{theirs[fastest]:.0f} ({fastest})",
+    ]
+    cells += [f"{times[0]:.0f}", f"{theirs[fastest] / times[0]:.0%}", f"{times[1]:.0f}"]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def shapes(name: str, ranks: int) -> list[dict[str, int]]:
+    workload = workloads.load(name)
+    return [workload.largest_dims(shape, ranks) for shape in workload.shapes if shape != "sim"]
 
 
 def main() -> None:
@@ -97,15 +121,17 @@ def main() -> None:
     major, minor = torch.cuda.get_device_capability()
     library = ctypes.CDLL(str(build("sm_90a" if major == 9 else f"sm_{major}{minor}")))
     print(f"Measured on an {torch.cuda.get_device_name()} with PyTorch {torch.__version__}; medians in µs.\n")
-    print("| sequence | dim | SMs | SDPA | `attention.cuh` | of SDPA's speed | portable path |\n" + "|---" * 7 + "|")
-    workload = workloads.load("flash_attention")
+    print("| mask | heads | keys | dim | SMs | SDPA | `attention.cuh` | of SDPA's speed | portable path |")
+    print("|---" * 9 + "|")
     torch.zeros(1, device="cuda")  # makes the context that the green ones divide
     for ranks, sms in SMS.items():
         with torch.cuda.stream(torch.cuda.ExternalStream(stream_on(sms))):
-            for shape in (shape for shape in workload.shapes if shape != "sim"):
-                dims = workload.largest_dims(shape, ranks)
-                keys = dims["sequence"]
-                print(measure(library, sms, dims["heads"], keys // ranks, keys, dims["dim"]), flush=True)
+            for dims in shapes("flash_attention", ranks):
+                heads, keys = dims["heads"], dims["sequence"]
+                print(measure(library, sms, heads, heads, keys // ranks, keys, dims["dim"]), flush=True)
+            for dims in shapes("ulysses_attention", ranks):
+                heads, kv_heads, keys = dims["heads"] // ranks, dims["kv_heads"] // ranks, dims["sequence"]
+                print(measure(library, sms, heads, kv_heads, keys, keys, dims["dim"]), flush=True)
 
 
 if __name__ == "__main__":

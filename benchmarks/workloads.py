@@ -37,6 +37,7 @@ from cuco_ray.search.fast_path import lower
 from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules
 
 VARIANTS = Path(__file__).parent / "variants"
+TIMED_RANKS = (2, 4)  # eight on one GPU have too few SMs for their times to count
 HUGE_BYTES = 8 << 30  # of all ranks' tensors; the judge needs about seven times as much
 
 
@@ -55,7 +56,7 @@ def make_jobs(options: argparse.Namespace) -> list[Job]:
         workload = workload.model_copy(update={"headers": headers | workload.headers})
         shapes = tuple(shape for shape in options.shape or fixed_shapes(workload) if shape in workload.shapes)
         judge = JudgeSettings(simulate=False, max_samples=options.samples)
-        for ranks in sorted(set(workload.ranks).intersection(options.ranks or workload.ranks)):
+        for ranks in sorted(set(workload.ranks).intersection(options.ranks or TIMED_RANKS)):
             huge = [shape for shape in shapes if ranks * workload.bytes_per_rank(shape, ranks) > HUGE_BYTES]
             for own in filter(None, [tuple(shape for shape in shapes if shape not in huge), *zip(huge)]):
                 jobs.append(Job(workload=workload, backend=options.backend, shapes=own, ranks=ranks, judge=judge))
@@ -164,7 +165,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="default: all built-in ones")
     parser.add_argument("--shape", action="append", help="may be repeated; default: every fixed shape")
-    parser.add_argument("--ranks", action="append", type=int, help="may be repeated; default: every listed count")
+    parser.add_argument("--ranks", action="append", type=int, help="may be repeated; default: 2 and 4")
     parser.add_argument("--depth", choices=["quick", "full", "final"], default="full", help="of the result's check")
     parser.add_argument(
         "--samples", type=int, default=96, choices=[24, 48, 96], help="most pairs, unless depth is final"

@@ -16,6 +16,7 @@ from cuco_ray.model.verdict import Depth, ShapeTime
 
 # Parts of a step give no right output, so they are only timed. `tiles` is the seeds' tile loop with no transfer.
 PARTS = ("compute", "communication", "tiles")
+SAME_COMPUTE = ("flash_attention", "ulysses_attention")  # their seeds compute as their baselines do
 KERNELS = {"two_streams": "two streams", "fast_path": "fast path", "seed": "shipped seed", "winner": "winner"}
 
 
@@ -48,9 +49,13 @@ class Row(Record):
 
     @property
     def hidden(self) -> float | None:
-        """The time saved, as a share of the communication alone. Above 1, the compute got faster too."""
+        """The share of what can be hidden that the result hides, against its own time with no transfer."""
+        own = self.times.get("tiles") or (self.times.get("compute") if self.workload in SAME_COMPUTE else None)
         result, communication = self.result, self.times.get("communication")
-        return (1 - 1 / result.speedup) * communication.speedup if result and communication else None
+        if not (own and result and communication):
+            return None
+        shorter, longer = sorted(1 / time.speedup for time in (own, communication))
+        return (shorter + longer - 1 / result.speedup) / shorter
 
 
 _ROWS = TypeAdapter(list[Row])
@@ -94,13 +99,13 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 def _details(name: str, rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
-        parts = [row.times[part].candidate_us if part in row.times else None for part in PARTS[:2]]
+        parts = [row.times[part].candidate_us if part in row.times else None for part in PARTS]
         micros = [_number(us, "{:.1f}") for us in (*parts, row.baseline_us)]
         speedups = [_speedup(row.times.get(column)) for column in KERNELS]
         ceiling, hidden = _number(row.ceiling, "{:.2f}"), _number(row.hidden, "{:.0%}")
         return [row.shape, str(row.ranks), *micros, ceiling, *speedups, hidden]
 
-    head = ["shape", "ranks", "compute µs", "communication µs", "baseline µs", "ceiling", *KERNELS.values(), "hidden"]
+    head = ["shape", "ranks", *(f"{part} µs" for part in (*PARTS, "baseline")), "ceiling", *KERNELS.values(), "hidden"]
     failures = dict.fromkeys(
         f"- With {row.ranks} ranks, {column} has no time: {message.strip().partition(chr(10))[0]}"
         for row in rows
@@ -125,25 +130,14 @@ def _summary(groups: dict[str, list[Row]]) -> str:
     return _table(head, itertools.starmap(cells, groups.items()))
 
 
-def _tile_loop(rows: list[Row]) -> str:
-    def cells(row: Row) -> list[str]:
-        cublas, tiles = row.times["compute"], row.times["tiles"]
-        micros = (f"{time.candidate_us:.1f}" for time in (cublas, tiles))
-        return [row.workload, row.shape, str(row.ranks), *micros, f"{tiles.speedup / cublas.speedup:.0%}"]
-
-    lines = [cells(row) for row in rows if {"compute", "tiles"} <= row.times.keys()]
-    head = ["workload", "shape", "ranks", "baseline's compute µs", "default tile loop µs", "relative speed"]
-    return f"### Compute alone\n\n{_table(head, lines)}" if lines else ""
-
-
 def report(rows: list[Row]) -> str:
     if not rows:
         return "Nothing was measured."
     groups = by_workload(rows)
     settings = "\n".join(dict.fromkeys(f"- {row.timing}, {row.depth} check: {row.topology}" for row in rows))
     legend = "Speed-ups are over the baseline, with 99% intervals. Means of ratios are geometric."
-    sections = [settings, legend, _summary(groups), *itertools.starmap(_details, groups.items()), _tile_loop(rows)]
-    return "\n\n".join(filter(None, sections))
+    sections = [settings, legend, _summary(groups), *itertools.starmap(_details, groups.items())]
+    return "\n\n".join(sections)
 
 
 def plot(rows: list[Row], path: Path) -> None:

@@ -39,13 +39,15 @@ def report(tmp_path, rows, *arguments):
 
 def test_the_table_and_plot_show_ceiling_hidden_share_and_losses(tmp_path):
     rows = [
-        row("gain", compute=1.6, communication=2.5, seed=1.5, winner=1.25),
-        row("loss", compute=4, communication=1.25, seed=0.8),
+        row("gain", compute=1.6, communication=2.5, tiles=2, seed=1.5, winner=1.25),
+        row("loss", compute=4, communication=1.25, tiles=5, seed=0.8),
     ]
     text = report(tmp_path, rows, "--plot", tmp_path / "plot.svg")
-    assert "| gain | 2 | 62.5 | 40.0 | 100.0 | 1.60 | – | – | 1.50 (1.49–1.51) | 1.25 (1.24–1.26) | 50% |" in text
-    assert "| loss | 2 | 25.0 | 80.0 | 100.0 | 1.25 | – | – | 0.80 (0.79–0.81) | – | -31% |" in text
-    assert "| w | 2 | winner and seed | 1.41 | 1.00 | 0.80 | 1.25 | 0.0% | 9% |" in text
+    assert (
+        "| gain | 2 | 62.5 | 40.0 | 50.0 | 100.0 | 1.60 | – | – | 1.50 (1.49–1.51) | 1.25 (1.24–1.26) | 25% |" in text
+    )
+    assert "| loss | 2 | 25.0 | 80.0 | 20.0 | 100.0 | 1.25 | – | – | 0.80 (0.79–0.81) | – | -125% |" in text
+    assert "| w | 2 | winner and seed | 1.41 | 1.00 | 0.80 | 1.25 | 0.0% | -50% |" in text
     assert "modelled, full check: 2 made-up ranks" in text
     assert "loss, 2 ranks" in (tmp_path / "plot.svg").read_text()
 
