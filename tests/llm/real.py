@@ -2,30 +2,22 @@
 
 import contextlib
 import socket
-import subprocess
 import time
 import urllib.request
 
-from cuco_ray.backends.process import clean_environment, kill_group
+from cuco_ray.backends.process import Child
 
 
 @contextlib.contextmanager
-def serving(command, log, seconds, env=None):
+def serving(command, seconds, env=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    with log.open("w") as file:
-        process = subprocess.Popen(
-            command, env=clean_environment(env), stdout=file, stderr=file, start_new_session=True
-        )
-    try:
+    with Child(command, env=env) as server:
         deadline = time.monotonic() + seconds
         while not _healthy(port):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
-            time.sleep(0.2)
+            assert not server.has_ended(0.2) and time.monotonic() < deadline, server.tail(3000)
         yield f"http://127.0.0.1:{port}/v1"
-    finally:
-        kill_group(process)
 
 
 def _healthy(port):

@@ -16,11 +16,11 @@ pytestmark = pytest.mark.skipif(not (SERVER and MODEL), reason="needs llama.cpp 
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
+def url():
     command = [SERVER, "--model", MODEL, "--ctx-size", "2048", "--parallel", "1", "--threads", "1", "--offline"]
     # Builds for any x86 convert float16 in software, which makes the default cache slow.
     command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
-    with serving(command, tmp_path_factory.mktemp("llama") / "log", seconds=120) as address:
+    with serving(command, seconds=120) as address:
         yield address
 
 

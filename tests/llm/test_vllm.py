@@ -55,7 +55,7 @@ def test_vllm_serve_understands_our_arguments():
 def test_vllm_accepts_our_requests_and_we_understand_its_refusals(tmp_path):
     rendered = []
 
-    with serving([VLLM, "launch", "render", MODEL], tmp_path / "log", 600, ENVIRONMENT) as url:
+    with serving([VLLM, "launch", "render", MODEL], 600, ENVIRONMENT) as url:
 
         def through_vllm(request):
             """vLLM validates and tokenises the request; its errors pass through, and the reply is scripted."""
