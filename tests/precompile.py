@@ -12,7 +12,6 @@ from cuco_ray.model.source import with_knobs
 from cuco_ray.model.verdict import Verdict
 from tests.actors import test_on_gpu as two_nodes
 from tests.backends.cuda import test_on_gpu as judging
-from tests.export import test_export_on_gpu as export
 from tests.gallery import test_gallery as gallery
 from tests.include import test_attention as attention
 from tests.include import test_gemm as gemm
@@ -31,7 +30,6 @@ def kernels():
     for name in builtin.NAMES:
         job = builtin.job_for(name, "cuda")
         yield job, builtin.gpu_sources(job).values()
-    yield export.JOB, [export.SOURCE]
     yield trials.job_for(judging.WORKLOAD, "cuda"), [judging.OWN_STREAM.read_text()]
     yield gemm.job(two_nodes.workload(), "cuda", "default"), two_nodes.workload().seeds.values()
 

@@ -15,12 +15,12 @@ from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 
 
-def _open_host(job: Job) -> Any:
-    from cuco_ray.backends.cuda.host import Host
+def _open_node(job: Job) -> Any:
+    from cuco_ray.backends.cuda.node import Node
 
     # NCCL tells nodes apart by host name, which several Ray nodes may share.
     os.environ["NCCL_HOSTID"] = ray.get_runtime_context().get_node_id()
-    return Host(job)
+    return Node(job)
 
 
 class HostActor:
@@ -28,7 +28,7 @@ class HostActor:
 
     def __init__(self, job: Job) -> None:
         return_home()
-        self._host = _open_host(job) if backends.of(job).uses_gpus else None
+        self._host = _open_node(job) if backends.of(job).uses_gpus else None
 
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
@@ -37,8 +37,8 @@ class HostActor:
         return getattr(self._host, method)(*arguments, **keywords)
 
 
-class RemoteHost:
-    """Has the methods of `backends.cuda.host.Host`, and runs them in a HostActor."""
+class RemoteNode:
+    """Has the methods of `backends.cuda.node.Node`, and runs them in a HostActor."""
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
@@ -47,14 +47,14 @@ class RemoteHost:
         return functools.partial(self._call, method)
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        from cuco_ray.backends.cuda.host import HostLost
+        from cuco_ray.backends.cuda.trouble import Trouble
 
         try:
             return ray.get(self._actor.call.remote(method, *arguments, **keywords))
         except RayTaskError as error:
             raise error.cause from None
         except RayError as error:
-            raise HostLost(f"a node of the group is gone: {error}") from None
+            raise Trouble.machine(f"A node of the evaluator group is gone: {error}") from None
 
 
 class EvaluatorActor:
@@ -70,7 +70,7 @@ class EvaluatorActor:
     def open(self, open_evaluator: Callable[[Job, Any], Evaluator]) -> str:
         """Returns the architecture to build for."""
         spans_nodes = self._others and backends.of(self._job).uses_gpus
-        hosts = [_open_host(self._job), *map(RemoteHost, self._others)] if spans_nodes else None
+        hosts = [_open_node(self._job), *map(RemoteNode, self._others)] if spans_nodes else None
         self._evaluator = open_evaluator(self._job, hosts)
         return self._evaluator.arch()
 

@@ -54,7 +54,7 @@ class Backend:
 
     def refusal(self, hardware: Hardware, source: str) -> Verdict | None:
         """From the text alone."""
-        return contract.check_source(source, self.job, hardware)
+        return contract.check_source(source, hardware)
 
     def compile(self, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
         raise NotImplementedError

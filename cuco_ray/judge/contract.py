@@ -4,8 +4,7 @@ import re
 
 from cuco_ray.model import legality
 from cuco_ray.model.hardware import Hardware
-from cuco_ray.model.job import Job
-from cuco_ray.model.source import MAX_SOURCE_BYTES, code_only, line_at, read_directive
+from cuco_ray.model.source import code_only, line_at, read_directive
 from cuco_ray.model.verdict import Verdict
 
 _FORBIDDEN = {
@@ -13,18 +12,18 @@ _FORBIDDEN = {
     r"\b__(real|wrap)_\w+": "a kernel may not go around the runner's checks",
     r"\b__managed__\b": "ranks share no host memory",
 }
+_SYSTEM_ATOMIC = re.compile(r"\batomic\w+_system\b|\b(?:red|atom)\.[\w.]*\bsys\b")
 _OUTSIDE_INCLUDE = re.compile(r'^\s*#\s*(?:include|embed)\s*[<"](/[^>"\n]*|[^>"\n]*\.\.[^>"\n]*)', re.MULTILINE)
 
 
-def check_source(source: str, job: Job, hardware: Hardware) -> Verdict | None:
-    if (size := len(source.encode(errors="replace"))) > MAX_SOURCE_BYTES:
-        return Verdict.rejected(
-            "contract", "too large", f"The source has {size} bytes; the limit is {MAX_SOURCE_BYTES}."
-        )
-    if job.workload.kind == "mpi":
-        return None
+def check_source(source: str, hardware: Hardware) -> Verdict | None:
     if breach := _breach(source):
         return Verdict.rejected("contract", "contract", breach)
+    if not hardware.peer_atomics and (use := _SYSTEM_ATOMIC.search(code_only(source, keep_strings=True))):
+        cure = "this hardware has no atomics on a peer's memory: store a flag or a value instead"
+        return Verdict.rejected(
+            "contract", "contract", f"line {line_at(source, use.start())} uses {use[0]}, but {cure}."
+        )
     if reason := legality.missing_feature(source, hardware):
         return Verdict.rejected("contract", "directive", reason)
     try:

@@ -19,6 +19,7 @@ class Hardware(Record):
     lsa_team_size: int  # 0 when NCCL offers no device API
     gin: Literal["none", "loopback", "native"] = "none"  # loopback can check a kernel but not time it
     multimem: bool = False
+    peer_atomics: bool = True  # GPUs that only PCIe joins may have no atomics on each other's memory
     nccl: str = ""
     memory_bytes: int = 0
     shared_memory_bytes: int = 0  # the most that one block may have

@@ -20,10 +20,10 @@ class Cuda(Backend):
             pool.submit(compiler.build_runner, arch)  # only a head start: the evaluator reports any failure
             return super().compile_baseline(arch)
 
-    def evaluator(self, hosts: Sequence[Any] | None = None) -> Evaluator:
+    def evaluator(self, nodes: Sequence[Any] | None = None) -> Evaluator:
         from cuco_ray.backends.cuda.evaluator import CudaEvaluator
 
-        return CudaEvaluator(self.job, hosts)
+        return CudaEvaluator(self.job, nodes)
 
     @property
     def wants_simulator(self) -> bool:

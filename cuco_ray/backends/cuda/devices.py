@@ -38,10 +38,24 @@ def count_gpus() -> int:
     return len(visible_gpus())
 
 
+def count_processes() -> int:
+    """The most that compute on one visible GPU. In a container NVML may see none."""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            return max((len(pynvml.nvmlDeviceGetComputeRunningProcesses(h)) for h in _visible_handles()), default=0)
+        finally:
+            pynvml.nvmlShutdown()
+    return 0
+
+
+def rdma_nics() -> list[Path]:
+    return sorted(Path("/sys/class/infiniband").glob("*"))
+
+
 def describe_links(gpus: list[Gpu]) -> list[str]:
     """The NVLinks of each GPU and the RDMA NICs beside it, in words."""
-    nics = sorted(Path("/sys/class/infiniband").glob("*"))
-    lines = []
+    nics, lines = rdma_nics(), []
     for index, gpu in enumerate(gpus):
         near = [nic.name for nic in nics if _root_port(nic / "device") == _root_port(_pci_folder(gpu))]
         links = f"{gpu.nvlinks} active NVLinks" if gpu.nvlinks else "no active NVLink"

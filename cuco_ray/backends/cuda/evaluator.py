@@ -1,114 +1,430 @@
-"""The GPU judge: check, time, and for a would-be champion check much harder."""
+"""The GPU judge: it carries out the check plan on the nodes of a group, and times a kernel against the baseline."""
 
-import time
-from collections.abc import Sequence
-from functools import cached_property
+import contextlib
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
-from cuco_ray.backends.cuda import feedback
-from cuco_ray.backends.cuda.bench import Bench
-from cuco_ray.backends.cuda.full_check import Passed, full_check
-from cuco_ray.backends.cuda.group import Group
-from cuco_ray.backends.cuda.host import Host
-from cuco_ray.backends.cuda.machine import Machine
-from cuco_ray.backends.cuda.trouble import Trouble
+import filelock
+import tenacity
+
+from cuco_ray.backends.cuda import batches
+from cuco_ray.backends.cuda.bank import Shelves
+from cuco_ray.backends.cuda.machine import Machine, Seating
+from cuco_ray.backends.cuda.messages import Form
+from cuco_ray.backends.cuda.node import Node, Ranks, Results, Setting
+from cuco_ray.backends.cuda.timing import Samples, describe_kernels
+from cuco_ray.backends.cuda.trouble import BASELINE, Trouble, root_cause
 from cuco_ray.backends.interface import Build
 from cuco_ray.errors import BaselineError, SetupError
-from cuco_ray.judge import statistics
+from cuco_ray.judge import plan, statistics
+from cuco_ray.judge.oracle import compare_bits
+from cuco_ray.model import legality
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.source import uses_gin
 from cuco_ray.model.verdict import Depth, Verdict
+from cuco_ray.wording import count
+
+T = TypeVar("T")
+
+# The full check's cost is bounded by the size of all ranks' tensors at the shapes that it adds.
+SMALL_BYTES = 64 << 20
+OTHER_RANKS_BYTES = 256 << 20
+OTHER_SHAPE_BYTES = 1 << 30
+SWEEP_BYTES, SWEEP_SIZES = 8 << 30, (32, 256)
+CHECKED_BYTES = 512 << 20  # of each timed batch's outputs, and at least one step's
+
+SLOWEST_GB_PER_S = 200  # guesses a step's time from its tensors, at a shape that has not been timed
+STALL_STEPS = 50  # baseline steps, on top of judge.stall_seconds
+LONG_PATIENCE = 5  # times as long: over a network, for processes that take turns on a GPU, and on a busy machine
+MAY_BE_THE_MACHINES = ("hang", "crash", "call failed")
+
+_UNFAIR = "NCCL gives the baseline's sends only two SMs on a shared GPU, and it does not run with direct sends"
+
+
+@dataclass
+class Passed:
+    """What one build has passed so far."""
+
+    source_hash: str
+    checks: list[str] = field(default_factory=list)
+    covered: list[tuple[str, int]] = field(default_factory=list)  # (shape, ranks)
+    samples: list[Samples] = field(default_factory=list)
+    kernels: list[dict[str, Any]] = field(default_factory=list)
 
 
 class CudaEvaluator:
-    _bench: Bench
-
-    def __init__(self, job: Job, hosts: Sequence[Host] | None = None) -> None:
-        self._job, self._group = job, Group(hosts or [Host(job)])
-        self._fully_checked: dict[str, Passed] = {}  # by source hash
+    def __init__(self, job: Job, nodes: Sequence[Node] | None = None) -> None:
+        self._job, self._nodes = job, nodes or [Node(job)]
+        self._running: dict[Seating, Hardware] = {}  # those whose runners are up
+        self._have_timed: set[Seating] = set()  # any candidate, in the processes that they have now
+        self._baseline_us: dict[str, float] = {}  # by shape, as are its forms
+        self._forms: dict[str, Form] = {}
+        self._failed_forms: set[Form] = set()
+        self._unfair = False
+        self._patience = 1
+        self._quick = Passed("")  # of the last build
+        self._full: dict[str, Passed] = {}  # by source hash
 
     def arch(self) -> str:
         return self._machine.gpu.arch
 
     def start(self, baseline: Build) -> Hardware:
+        self._baseline, main = baseline, self._machine.main
         try:
-            self._bench = Bench(self._job, self._group, self._machine, baseline)
+            with self._turn():
+                self._hardware = self._open(main)
+                link = self._all(main, Ranks.measure_link)[0] if main.ranks > 1 and not main.loopback else {}
+                for check in self._plan(baseline, "quick"):
+                    self._patiently(partial(self._find_fastest_form, check), of_baseline=True)
         except Trouble as trouble:
             if trouble.of_machine:
                 raise SetupError(str(trouble)) from None
             raise BaselineError(f"The baseline of {self._job.workload.name} fails its own check. {trouble}") from None
-        return self._bench.hardware
+        forms = " or ".join(dict.fromkeys(map(str, self._forms.values())))
+        forms += "".join(f"; it does not run with {form}" for form in sorted(self._failed_forms))
+        return self._hardware.model_copy(update={**link, "baseline_form": forms})
 
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
-        start = time.monotonic()
         try:
-            verdict = self._accept(build, depth, to_beat)
+            with self._turn():
+                verdict = self._patiently(partial(self._accept, build, depth, to_beat))
         except Trouble as trouble:
-            verdict = self._bench.blame(trouble).verdict()
+            verdict = trouble.verdict()
         if uses_gin(build.source):  # GIN's connections and signals outlive the kernel
-            for team in [team for team in self._group.running if team == self._bench.team_for(build, team)]:
-                self._group.close(team)
-        return self._stamp(verdict, build, start)
+            for seating in [seating for seating in self._running if seating == self._seat(build, seating)]:
+                self._close(seating)
+        return verdict.model_copy(update={"topology": self._hardware.topology, "source_hash": build.source_hash})
 
     def time(self, build: Build, depth: Depth = "quick") -> Verdict:
         """Times with no check of outputs, for the parts of a step such as its compute alone. Never for a candidate."""
-        start, times = time.monotonic(), []
+        main, times = self._machine.main, []
         try:
             for shape in self._job.shapes:
-                with self._bench.trial(build, self._machine.main, shape) as trial:
-                    times.append(trial.measure(checked=False) if depth == "final" else trial.race(0, checked=False))
-            figures = statistics.combined(times)
-            verdict = Verdict(status="ok", stage="time", timing="measured", checks=("not checked",), **figures)
+                with self._turn(), self._loaded(build, main, shape):
+                    times.append(self._time(main, shape, depth, bar=0, checked=False).time)
         except Trouble as trouble:
-            verdict = trouble.verdict()
-        return self._stamp(verdict, build, start)
+            return trouble.verdict()
+        facts = {"topology": self._hardware.topology, "source_hash": build.source_hash, **statistics.combined(times)}
+        return Verdict(status="ok", stage="time", timing="measured", checks=("not checked",), **facts)
 
     def close(self) -> None:
-        self._group.close()
+        for seating in list(self._running):
+            self._close(seating)
+
+    # A verdict.
 
     def _accept(self, build: Build, depth: Depth, to_beat: float | None) -> Verdict:
         """The verdict of a correct kernel. Raises Trouble for any other."""
-        bench, group = self._bench, self._group
-        team = bench.team_for(build, self._machine.main)
-        untimed = self._machine.why_untimed(team)
-        if depth == "final" and team in group.running and group.running[team].timed:
-            group.close(team)  # so that the figure owes nothing to the luck that got it chosen
+        seating = self._seat(build, self._machine.main)
+        untimed = _UNFAIR if self._unfair else self._machine.why_untimed(seating)
+        if depth == "final" and seating in self._have_timed:
+            self._close(seating)  # so that the figure owes nothing to the luck that got it chosen
+        if depth != "full" or self._quick.source_hash != build.source_hash:
+            # With several shapes, one shape's ratio does not settle the mean, so none stops early.
+            bar = 0 if len(self._job.shapes) > 1 else max(to_beat or 1, 1)
+            self._quick = self._check_and_time(build, seating, None if untimed else depth, bar)
+        if depth != "quick" and build.source_hash not in self._full:
+            self._full[build.source_hash] = self._check_in_full(build, seating)
+        quick, full = self._quick, Passed("") if depth == "quick" else self._full[build.source_hash]
 
-        # With several shapes, one shape's ratio does not settle the mean, so none stops early.
-        bar = 0 if len(self._job.shapes) > 1 else max(to_beat or 1, 1)
-        checks, trials, times = [], [], []
-        for shape in self._job.shapes:
-            with bench.trial(build, team, shape) as trial:
-                checks.append(f"{trial.check()} steps at {shape}, each rank in turn delayed and slowed")
-                trials.append(trial)
-                if not untimed:
-                    group.running[team].timed = True
-                    times.append(trial.measure() if depth == "final" else trial.race(bar))
-        figures = statistics.combined(times) if times else {}
-
-        if depth == "quick" and to_beat is not None and figures.get("speedup", 0) > to_beat:
-            depth = "full"
-        if depth != "quick" and build.source_hash not in self._fully_checked:
-            self._fully_checked[build.source_hash] = full_check(bench, build, team)
-        passed = Passed() if depth == "quick" else self._fully_checked[build.source_hash]
-
-        message = feedback.describe(build, trials, times, bench.hardware.sms)
+        times = [samples.time for samples in quick.samples]
+        lines = [f"Correct, but not timed: {untimed}."] if untimed else []
+        if len(times) > 1:
+            worst = min(times, key=lambda time: time.speedup)
+            lines.append(f"Its worst shape is {worst.shape}, at {worst.speedup:.3f}×.")
+        lines += [*describe_kernels(quick.kernels, self._hardware.sms), *build.notes]
         return Verdict(
             status="ok",
             stage="check" if untimed else "time",
             depth=depth,
-            message=f"Correct, but not timed: {untimed}.\n{message}".strip() if untimed else message,
-            checks=(*checks, *passed.checks),
-            covered=tuple(dict.fromkeys(passed.covered)),
+            message="\n".join(lines + (quick.samples[0].describe() if times else [])),
+            checks=tuple(dict.fromkeys([*quick.checks, *full.checks])),
+            covered=tuple(dict.fromkeys([*quick.covered, *full.covered])) if depth != "quick" else (),
             timing=None if untimed else "measured",
-            **figures,
+            **(statistics.combined(times) if times else {}),
         )
+
+    def _check_and_time(self, build: Build, seating: Seating, depth: Depth | None, bar: float) -> Passed:
+        passed = Passed(build.source_hash)
+        for check in self._plan(build, "quick"):
+            with self._loaded(build, seating, check.shape):
+                kernels = self._check(seating, check, passed).kernels
+                passed.kernels = passed.kernels or kernels
+                if depth:
+                    self._have_timed.add(seating)
+                    passed.samples.append(self._time(seating, check.shape, depth, bar=bar))
+        return passed
+
+    def _check_in_full(self, build: Build, main: Seating) -> Passed:
+        workload, passed = self._job.workload, Passed(build.source_hash)
+        others = {ranks: self._machine.seat(ranks) for ranks in workload.ranks if ranks != main.ranks}
+        seatings = {main.ranks: main} | {ranks: self._seat(build, each) for ranks, each in others.items() if each}
+        work = [(seatings[check.ranks], check) for check in self._plan(build, "full") if check.ranks in seatings]
+        if main.threads and not main.loopback:
+            shape, steps = self._shape_within(OTHER_RANKS_BYTES, main.ranks), tuple(plan.quick(main.ranks))
+            alone = Seating(main.ranks, shared_gpu=True)
+            work.append((alone, plan.Check("with a process per rank", "full", shape, main.ranks, steps)))
+        left_out = [f"with {count(ranks, 'rank')}" for ranks in others if ranks not in seatings]
+        left_out += ["with a process per rank"] if main.loopback else []
+        passed.checks += [f"not checked {how}, which this hardware does not allow" for how in left_out]
+
+        with ThreadPoolExecutor() as pool:  # the other seatings' runners start while the main one works
+            starts = {seating: pool.submit(self._open, seating) for seating in {seating for seating, _ in work}}
+            for seating, check in sorted(work, key=lambda item: item[0] != main):
+                # Ranks that must share a GPU lack what the real GPUs have, such as multimem.
+                if legality.missing_feature(build.source, hardware := starts[seating].result()):
+                    passed.checks.append(f"not checked on {hardware.topology}, which lack a feature that it needs")
+                    continue
+                try:
+                    with self._loaded(build, seating, check.shape, objects=1 + max(s.instance for s in check.steps)):
+                        self._check(seating, check, passed)
+                except Trouble as trouble:
+                    if trouble.finding.cause != BASELINE:
+                        raise
+                    passed.checks.append(f"not checked {check.purpose}, where the baseline fails. {trouble}")
+        large = [name for name in workload.shapes if self._bytes(name, main.ranks) > OTHER_SHAPE_BYTES]
+        timed = [workload.shapes[name] for name in self._job.shapes]
+        for shape in (name for name in large if workload.shapes[name] not in timed):
+            passed.checks.append(f"not checked at {shape}, which is large: name it with --shape")
+        return passed
+
+    def _plan(self, build: Build, depth: Depth) -> list[plan.Check]:
+        job, ranks, shapes = self._job, self._job.ranks, self._job.workload.shapes
+        others: list[str] = []
+        for name, dims in shapes.items():
+            if self._bytes(name, ranks) <= OTHER_SHAPE_BYTES and dims not in (
+                shapes[n] for n in (*job.shapes, *others)
+            ):
+                others.append(name)
+        fewest, most = SWEEP_SIZES
+        reach = plan.Reach(
+            ranks,
+            timed=job.shapes,
+            others=tuple(others),
+            small=self._shape_within(SMALL_BYTES, ranks),
+            other_ranks={n: self._shape_within(OTHER_RANKS_BYTES, n) for n in job.workload.ranks if n != ranks},
+            sweep={name: max(fewest, min(most, SWEEP_BYTES // (self._bytes(name, ranks) + 1))) for name in shapes},
+            cheap_steps=True,
+        )
+        return [check for check in plan.checks(job, build.source, reach, batches.chance) if check.depth == depth]
+
+    def _bytes(self, shape: str, ranks: int) -> int:
+        return self._job.workload.bytes_per_rank(shape, ranks) * ranks
+
+    def _shape_within(self, limit: int, ranks: int) -> str:
+        """The first timed shape if it is small enough, else the largest that is, else the smallest of all."""
+        if self._bytes(self._job.shapes[0], ranks) <= limit:
+            return self._job.shapes[0]
+        by_size = sorted(self._job.workload.shapes, key=lambda shape: self._bytes(shape, ranks))
+        return [by_size[0], *(shape for shape in by_size if self._bytes(shape, ranks) <= limit)][-1]
+
+    def _patiently(self, work: Callable[[], T], *, of_baseline: bool = False) -> T:
+        """Keeps the machine's troubles from becoming a kernel's.
+
+        A lost GPU or link fails the baseline too, on a new runner. A busy machine, another job on the GPU or a network
+        fault may have passed by then, so where one is possible, a failure counts only if it comes again.
+        """
+        try:
+            return work()
+        except Trouble as trouble:
+            if trouble.finding.cause not in MAY_BE_THE_MACHINES:
+                raise
+            busy = trouble.starved or len(self._nodes) > 1 or self._nodes[0].is_busy()
+            self._patience = LONG_PATIENCE if busy else 1
+            try:
+                if not of_baseline:
+                    self._check_baseline(self._machine.main, self._job.shapes[0])
+                if busy and (trouble.finding.cause == "hang" or len(self._nodes) > 1):
+                    return work()
+            finally:
+                self._patience = 1
+            raise
+
+    # The baseline.
+
+    def _check_baseline(self, seating: Seating, shape: str) -> None:
+        check = plan.Check("", "quick", shape, seating.ranks, tuple(plan.quick(seating.ranks)))
+        try:
+            with self._loaded(self._baseline, seating, shape, keep=False):
+                self._check(seating, check, Passed(""))
+        except Trouble as trouble:
+            raise Trouble.machine(f"The baseline fails now too. {trouble}") from None
+
+    def _find_fastest_form(self, check: plan.Check) -> None:
+        main, shape = self._machine.main, check.shape
+        with self._loaded(self._baseline, main, shape, keep=False):
+            sends = self._check(main, check, Passed("")).sends
+            if self._machine.why_untimed(main):
+                return
+            self._baseline_us[shape] = self._time(main, shape, "quick", bar=float("inf")).time.baseline_us
+            self._forms[shape] = Form.SYMMETRIC
+        # NCCL's copy-engine collectives crash between ranks on one GPU.
+        forms = [Form.PLAIN, *([Form.DIRECT_SENDS] * sends if main.shared_gpu else [Form.COPY_ENGINES])]
+        for form in forms:
+            try:
+                time = self._time_form(check, form).time
+            except Trouble as trouble:  # a baseline that needs windows, or a machine without this form
+                if trouble.of_machine and form == Form.PLAIN:
+                    raise  # every machine has it, and without it a speed-up may be false
+                self._failed_forms.add(form)
+                self._unfair |= form == Form.DIRECT_SENDS
+            else:
+                if time.speedup > 1:
+                    self._baseline_us[shape], self._forms[shape] = time.candidate_us, form
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, Trouble) and error.of_machine),
+        stop=tenacity.stop_after_attempt(2),
+        reraise=True,
+    )
+    def _time_form(self, check: plan.Check, form: Form) -> Samples:
+        main = self._machine.main
+        with self._loaded(self._baseline, main, check.shape, form=form):
+            if form == Form.DIRECT_SENDS:  # they are the runner's own
+                self._check(main, check, Passed(""))
+            return self._time(main, check.shape, "quick", bar=1.02)
+
+    # Checks and times, of the kernel that is loaded.
+
+    def _check(self, seating: Seating, check: plan.Check, passed: Passed) -> Results:
+        checksums = []
+        for batch in batches.for_check(check.steps, self._shelves(seating, check.shape).room):
+            results = self._run(seating, batch)
+            checksums += results.checksums
+        if finding := compare_bits(self._job.workload, checksums):
+            raise Trouble(finding.during(f"step {finding.step + 1}"), fatal=False)
+        shapes, where = self._job.workload.shapes, f"at shape {check.shape} on {count(check.ranks, 'rank')}"
+        passed.checks += [f"{len(check.steps)} steps {where} {check.purpose}", *results.notes]
+        passed.covered += [(name, check.ranks) for name, dims in shapes.items() if dims == shapes[check.shape]]
+        return results
+
+    def _time(self, seating: Seating, shape: str, depth: Depth, *, bar: float, checked: bool = True) -> Samples:
+        shelves = self._shelves(seating, shape)
+        checks = max(1, CHECKED_BYTES // max(shelves.snapshot_bytes * seating.ranks, 1)) if checked else 0
+
+        # A PyTorch step's range only says how far it is checked: the user gave the largest size.
+        edge = plan.LARGEST if self._job.workload.function else 0
+
+        def take(samples: Samples, pairs: int) -> None:
+            batch = batches.for_timing(len(samples.device_us["kernel"]), min(pairs, shelves.room), checks, edge)
+            results = self._run(seating, batch)
+            if finding := compare_bits(self._job.workload, results.checksums):
+                raise Trouble(finding.during("a timed step"), fatal=False)
+            for turn, device_us, host_us in zip(batch, results.device_us, results.host_us, strict=True):
+                if turn.step.timed:
+                    samples.device_us[turn.side].append(device_us)
+                    samples.host_us[turn.side].append(host_us)
+
+        samples = Samples(shape, self._step_us(seating, shape), take)
+        if depth == "final":
+            samples.measure(self._job.judge.final_samples)
+        else:
+            samples.race(bar, self._job.judge.max_samples)
+        return samples
+
+    def _run(self, seating: Seating, batch: Sequence[batches.Turn]) -> Results:
+        """Each time is the slowest rank's, on whichever node."""
+        self._all(seating, Ranks.stock, batch)  # apart, or a node that is slow at it would look like a hang
+        nodes = self._all(seating, Ranks.run, batch)
+        return Results(
+            device_us=[max(times) for times in zip(*(node.device_us for node in nodes), strict=True)],
+            host_us=[max(times) for times in zip(*(node.host_us for node in nodes), strict=True)],
+            checksums=[
+                (parts[0][0], {key: value for _, part in parts for key, value in part.items()})
+                for parts in zip(*(node.checksums for node in nodes), strict=True)
+            ],
+            kernels=nodes[0].kernels,
+            sends=any(node.sends for node in nodes),
+            notes=[note for node in nodes for note in node.notes],
+        )
+
+    def _shelves(self, seating: Seating, shape: str) -> Shelves:
+        return Shelves(self._job.workload, shape, seating.ranks, seating.bank_bytes)
+
+    def _step_us(self, seating: Seating, shape: str) -> float:
+        return self._baseline_us.get(shape, self._bytes(shape, seating.ranks) / SLOWEST_GB_PER_S / 1000)
+
+    # The nodes, which start, step and die as one.
+
+    @contextlib.contextmanager
+    def _loaded(self, build: Build, seating: Seating, shape: str, *, keep: bool = True, **how: Any) -> Iterator[None]:
+        """Nothing that a failed kernel may have left behind is there for the next one. After wrong values the runners
+        may `keep` going if the baseline still passes, which is ten times quicker than new ones."""
+        self._open(seating)
+        step_us = self._step_us(seating, shape)
+        patience = self._job.judge.stall_seconds + STALL_STEPS * step_us / 1e6
+        slow = seating.nodes > 1 or (seating.shared_gpu and not seating.threads)
+        form = self._forms.get(shape, Form.SYMMETRIC) if seating == self._machine.main else Form.SYMMETRIC
+        patience *= max(self._patience, LONG_PATIENCE if slow else 1)
+        setting = Setting(shape, step_us, patience, secrets.randbits(62), baseline_form=form, **how)
+        sound = False
+        try:
+            self._all(seating, Ranks.load, build.binary, setting)
+            yield
+            self._all(seating, Ranks.unload)
+            sound = True
+        except Trouble as trouble:
+            if keep and not trouble.fatal:
+                with contextlib.suppress(Trouble):
+                    self._all(seating, Ranks.unload)
+                    self._check_baseline(seating, shape)
+                    sound = True
+            processes = ", a process each" if seating.shared_gpu and not seating.threads else ""
+            raise trouble.during(f"At shape {shape} on {count(seating.ranks, 'rank')}{processes}") from None
+        finally:
+            if not sound:
+                self._close(seating)
+
+    def _open(self, seating: Seating) -> Hardware:
+        if seating not in self._running:
+            try:
+                nccl_id = self._all(seating, Ranks.start, self._machine.gpu.arch, self._baseline.binary)[0]
+                self._running[seating] = self._machine.hardware(seating, self._all(seating, Ranks.join, nccl_id)[0])
+            except BaseException:
+                self._close(seating)
+                raise
+        return self._running[seating]
+
+    def _close(self, seating: Seating) -> None:
+        self._running.pop(seating, None)
+        self._have_timed.discard(seating)
+        for node in self._nodes:
+            with contextlib.suppress(Trouble):  # it is gone
+                node.close(seating)
+
+    def _all(self, seating: Seating, work: Callable[..., T], *arguments: Any) -> list[T]:
+        return self._each(lambda node: node.do(seating, work, *arguments))
+
+    def _each(self, call: Callable[[Node], T]) -> list[T]:
+        if len(self._nodes) == 1:
+            return [call(self._nodes[0])]
+        with ThreadPoolExecutor(len(self._nodes)) as pool:
+            futures = [pool.submit(call, node) for node in self._nodes]
+        if troubles := [error for future in futures if isinstance(error := future.exception(), Trouble)]:
+            raise root_cause(troubles)
+        return [future.result() for future in futures]
+
+    def _seat(self, build: Build, seating: Seating) -> Seating:
+        needs_loopback = uses_gin(build.source) and seating.threads and self._hardware.gin != "native"
+        return replace(seating, loopback=True) if needs_loopback else seating
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Evaluators that share a GPU, such as two Tune trials or an `eval` beside a run, take turns on it."""
+        with contextlib.ExitStack() as held:
+            for uuid in self._machine.own_gpus:
+                # Not in TMPDIR, which differs between users and jobs.
+                held.enter_context(filelock.FileLock(f"/tmp/cuco-ray-{uuid}.lock", mode=0o666))
+            yield
 
     @cached_property
     def _machine(self) -> Machine:
-        return Machine(self._job, self._group.each(lambda host: host.inventory()))
-
-    def _stamp(self, verdict: Verdict, build: Build, start: float) -> Verdict:
-        seconds = build.seconds | {"evaluate": time.monotonic() - start}
-        topology = self._bench.hardware.topology
-        return verdict.model_copy(update={"source_hash": build.source_hash, "topology": topology, "seconds": seconds})
+        try:
+            return Machine(self._job, self._each(lambda node: node.enlist(self._nodes.index(node))))
+        except Trouble as trouble:
+            raise SetupError(str(trouble)) from None

@@ -4,14 +4,18 @@ from cuco_ray.judge.finding import Finding
 from cuco_ray.model.verdict import Verdict
 
 MACHINE = "machine"
+BASELINE = "baseline"  # it failed on special values, so they cannot be held against a kernel
 
 
 class Trouble(Exception):
-    """The kernel's fault, unless its cause is MACHINE. Anything but wrong values is `fatal` to the runners."""
+    """The kernel's fault, unless its cause is one of those above.
 
-    def __init__(self, finding: Finding, step: int = -1, fatal: bool = True) -> None:
-        super().__init__(finding, step, fatal)  # these make it picklable
-        self.finding, self.step, self.fatal = finding, step, fatal
+    Anything but wrong values is `fatal` to the runners. A runner that is `starved` was kept from the CPU meanwhile.
+    """
+
+    def __init__(self, finding: Finding, fatal: bool = True, starved: bool = False) -> None:
+        super().__init__(finding, fatal, starved)  # these make it picklable
+        self.finding, self.fatal, self.starved = finding, fatal, starved
 
     def __str__(self) -> str:
         return self.finding.message
@@ -19,6 +23,9 @@ class Trouble(Exception):
     @property
     def of_machine(self) -> bool:
         return self.finding.cause == MACHINE
+
+    def during(self, circumstance: str) -> "Trouble":
+        return self if self.of_machine else Trouble(self.finding.during(circumstance), self.fatal, self.starved)
 
     def verdict(self) -> Verdict:
         if self.of_machine:
@@ -38,4 +45,5 @@ def root_cause(troubles: list[Trouble]) -> Trouble:
             return 3 if "remote process" in str(trouble) else 0
         return 2 if trouble.finding.cause == "hang" else 1
 
-    return min(troubles, key=lambda trouble: (not trouble.fatal, is_consequence(trouble)))
+    first = min(troubles, key=lambda trouble: (not trouble.fatal, is_consequence(trouble)))
+    return Trouble(first.finding, first.fatal, any(trouble.starved for trouble in troubles))

@@ -3,100 +3,113 @@
 It knows only scale_allgather. A "binary" is JSON that says how the kernel behaves and how long it takes.
 """
 
+import ctypes
 import json
 import os
 import random
-import shlex
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
+from cuco_ray.backends.cuda import messages
+
+FOLDER = Path(os.environ["SCRIPTED"])
+
+
+class Failure(Exception):
+    pass
+
 
 class ScriptedRunner:
     def __init__(self):
-        self.layouts, self.kernels, self.banks = {}, {}, []
-        self.last_output = None
+        self.forms, self.kernels = {}, {}
 
-    def team(self, words):
-        self.ranks, first, count = (int(next(words)) for _ in range(3))
-        self.local = range(first, first + count)
+    def answer(self, request):
+        match request:
+            case messages.Start():
+                self.start, self.local = request, range(request.first, request.first + request.count)
+            case messages.NewId():
+                return [tempfile.mkdtemp(dir=FOLDER)]
+            case messages.Join():
+                self.folder = Path(request.nccl_id.decode())
+                facts = {"sms": 24, "device": 0, "lsa_team_size": self.start.ranks, "gin": 0, "peer_atomics": 1}
+                return [facts | {"multimem": not self.start.shared_gpu} for _ in self.local]
+            case messages.MeasureLink():
+                return [{"link_latency_us": 1.0, "link_gb_per_s": 100.0}]
+            case messages.MakeBank():
+                for rank in self.local:
+                    with (self.folder / str(rank)).open("ab") as file:
+                        file.truncate(request.bytes)
+                return [str(self.folder / str(rank)) for rank in self.local]
+            case messages.MakeLayout():
+                self.forms[request.layout] = request.form
+            case messages.Load():
+                script = json.loads(Path(request.path.decode()).read_text())
+                self.kernels[request.instance] = script | {"form": self.forms[request.layout], "steps": 0, "timed": 0}
+            case messages.Unload():
+                del self.kernels[request.instance]
+            case messages.Run():
+                banks = [np.asarray(np.memmap(self.folder / str(rank), np.uint8)) for rank in range(self.start.ranks)]
+                steps = request.steps[: request.count]
+                device_us, host_us = zip(*(self.step(banks, *each) for each in enumerate(steps)), strict=True)
+                sends = self.kernels[steps[0].instance].get("sends", False)
+                return [{"device_us": device_us, "host_us": host_us, "kernels": [], "sends": sends} for _ in self.local]
         return []
 
-    def id(self, words):
-        return [tempfile.mkdtemp(dir=os.environ["CUCO_RAY_CACHE"])]
+    def step(self, banks, index, order):
+        kernel, (output, x) = self.kernels[order.instance], order.tensors[:2]
+        kernel["steps"] += 1
+        kernel["timed"] += order.timed
+        y = np.concatenate([2 * bank[x.source : x.source + x.bytes].view(np.float32) + 1 for bank in banks])
+        facts = {name: getattr(order, name) for name in ("timed", "delay", "object")}
+        facts |= {"n": order.dims[0], "ranks": len(banks), "processes": len(banks) // len(self.local)}
+        facts |= {"step": kernel["steps"], "form": kernel["form"], "prepared": order.prepare, "zeros": 1 in y}
+        if (FOLDER / "link down").exists():
+            raise Failure({"cause": "hang", "message": "scripted", "step": index, "starved": False})
+        if all(facts[name] == value for name, value in kernel.get("when", {"n": -1}).items()):
+            self.misbehave(kernel, index, y)
+        if output.snapshot >= 0:
+            for rank in self.local:
+                banks[rank][output.snapshot : output.snapshot + y.nbytes] = y.view(np.uint8)
 
-    def join(self, words):
-        self.folder = Path(next(words))
-        facts = {"sms": 24, "device": 0, "lsa_team_size": self.ranks, "gin": 0, "multimem": 0}
-        return [facts for _ in self.local]
+        device_us = kernel["us"][kernel["form"] % len(kernel["us"])] * random.uniform(0.99, 1.01)
+        host_us = kernel.get("host_us", 1)
+        if kernel["steps"] % 10 == 0:
+            device_us, host_us = kernel.get("tenth_us", device_us), kernel.get("tenth_host_us", host_us)
+        if order.timed and kernel["timed"] in kernel.get("slow_timed", ()):
+            device_us *= 100
+        if y.tobytes() not in (seen := kernel.setdefault("seen", set())):
+            device_us = kernel.get("unseen_us", device_us)
+            seen.add(y.tobytes())
+        return device_us, host_us
 
-    def link(self, words):
-        return [{"latency_us": 1.0, "gb_per_s": 100.0}]
-
-    def bank(self, words):
-        size = int(next(words))
-        for rank in self.local:
-            with (self.folder / str(rank)).open("ab") as file:
-                file.truncate(size)
-        return [str(self.folder / str(rank)) for rank in self.local]
-
-    def layout(self, words):
-        number = next(words)
-        self.layouts[number] = int(next(words))
-
-    def load(self, words):
-        number, layout = next(words), next(words)
-        self.kernels[number] = json.loads(Path(next(words)).read_text()) | {"form": self.layouts[layout], "steps": 0}
-
-    def construct(self, words):
-        pass
-
-    def unload(self, words):
-        del self.kernels[next(words)]
-
-    def run(self, words):
-        banks = [np.memmap(self.folder / str(rank), np.uint8) for rank in range(self.ranks)]
-        times = []
-        next(words)
-        for index in range(int(next(words))):
-            kernel = self.kernels[next(words)]
-            timed, prepared, disturbance, _, _, _, _, n, _ = (int(next(words)) for _ in range(9))
-            _, _, snapshot, size, source, _ = (int(next(words)) for _ in range(6))
-            kernel["steps"] += 1
-            facts = {"n": n, "ranks": self.ranks, "timed": timed, "step": kernel["steps"], "disturbance": disturbance}
-            facts["processes"] = self.ranks // len(self.local)
-            y = np.concatenate([2 * bank[source : source + size].view(np.float32) + 1 for bank in banks])
-            facts |= {"form": kernel["form"], "prepared": prepared}
-            if (self.folder.parent / "link down").exists():
-                return {"cause": "hang", "message": "scripted", "step": index}
-            if all(facts[name] == value for name, value in kernel.get("when", {"n": -1}).items()):
-                if "dies" in kernel:
-                    os.kill(os.getpid(), kernel["dies"])
-                if "reports" in kernel:
-                    return {"cause": kernel["reports"], "message": "scripted", "step": index}
-                y[-1] += 1
-            if snapshot >= 0:
-                for rank in self.local:
-                    banks[rank][snapshot : snapshot + y.nbytes] = y.view(np.uint8)
-            device_us = kernel["us"][kernel["form"] % len(kernel["us"])] * random.uniform(0.99, 1.01)
-            host_us = kernel.get("host_us", 1)
-            if kernel["steps"] % 10 == 0:
-                device_us, host_us = kernel.get("tenth_us", device_us), kernel.get("tenth_host_us", host_us)
-            if y.tobytes() not in (seen := kernel.setdefault("seen", set())):
-                device_us = kernel.get("unseen_us", device_us)
-                seen.add(y.tobytes())
-            times.append([device_us, host_us])
-        return [{"times": times, "kernels": []} for _ in self.local]
+    def misbehave(self, kernel, index, y):
+        if kernel.get("once"):
+            if (mark := FOLDER / f"failed {self.start.first}").exists():
+                return
+            mark.touch()
+        while kernel.get("floods"):
+            print("x" * 100_000, file=sys.stderr)
+        if "dies" in kernel:
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            os.kill(os.getpid(), kernel["dies"])
+        if "reports" in kernel:
+            starved = kernel.get("starved", False)
+            raise Failure({"cause": kernel["reports"], "message": "scripted", "step": index, "starved": starved})
+        y[-1] += 1
 
 
 if __name__ == "__main__":
     runner = ScriptedRunner()
-    with os.fdopen(int(sys.argv[1])) as requests, os.fdopen(int(sys.argv[2]), "w") as replies:
-        for line in requests:
-            command, _, *rest = shlex.split(line)
-            result = getattr(runner, command)(iter(rest))
-            print(
-                json.dumps(result if isinstance(result, dict) else {"results": result or []}), file=replies, flush=True
-            )
+    with os.fdopen(int(sys.argv[1]), "rb") as requests, os.fdopen(int(sys.argv[2]), "w") as replies:
+        while head := requests.read(ctypes.sizeof(messages.Envelope)):
+            envelope = messages.Envelope.from_buffer_copy(head)
+            request = messages.REQUESTS[envelope.request].from_buffer_copy(requests.read(envelope.bytes))
+            try:
+                reply = {"results": runner.answer(request)}
+            except Failure as failure:
+                reply = failure.args[0]
+            print(json.dumps(reply), file=replies, flush=True)

@@ -1,14 +1,14 @@
 """Real nvcc and NCCL headers, with no GPU."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
 
 from cuco_ray import workloads
 from cuco_ray.backends import process
-from cuco_ray.backends.cuda import compiler, devices, imports, toolchain
-from cuco_ray.backends.cuda.crew import Crew
-from cuco_ray.backends.cuda.team import Team
+from cuco_ray.backends.cuda import compiler, devices, imports, node, toolchain
+from cuco_ray.backends.cuda.machine import Seating
 from cuco_ray.backends.cuda.trouble import Trouble
 from cuco_ray.errors import SetupError
 from cuco_ray.model.job import Job
@@ -32,13 +32,11 @@ def test_the_runner_builds_and_offers_every_wrapped_call():
 
 @pytest.mark.nvcc
 @pytest.mark.skipif(devices.count_gpus() > 0, reason="needs a machine without a GPU")
-def test_a_missing_gpu_is_the_machines_fault(job):
-    crew = Crew(job, Team(2, shared_gpu=True), 0, ARCH)
-    try:
-        with pytest.raises(Trouble) as caught:
-            crew.wait_until_up()
-    finally:
-        crew.close()
+def test_a_missing_gpu_is_the_machines_fault(job, monkeypatch):
+    ranks = node.Ranks(job, Seating(2, shared_gpu=True, threads=True), 0)
+    monkeypatch.setattr(node, "cupy", lambda: None)
+    with contextlib.closing(ranks), pytest.raises(Trouble, match=r"driver|device") as caught:
+        ranks.start(ARCH, b"")
     assert caught.value.of_machine
 
 

@@ -1,6 +1,8 @@
 """The GPU evaluator's decisions, over a scripted runner. test_on_gpu.py and the gallery use the real one."""
 
 import json
+import os
+import re
 import shlex
 import signal
 import sys
@@ -12,11 +14,13 @@ import psutil
 import pytest
 
 from cuco_ray import workloads
-from cuco_ray.backends.cuda import compiler, devices, host, session, toolchain
+from cuco_ray.backends import cascade
+from cuco_ray.backends.cuda import compiler, devices, messages, node, toolchain
 from cuco_ray.backends.cuda.evaluator import CudaEvaluator
 from cuco_ray.backends.interface import Build
 from cuco_ray.errors import BaselineError, SetupError
 from cuco_ray.model.job import Job
+from cuco_ray.model.workload import Range
 
 HERE = Path(__file__).parent
 SHAPES = {"default": {"n": 64}, "odd": {"n": 67}, "sim": {"n": 5}}
@@ -37,8 +41,9 @@ class FileBank:
 
 
 def kernel(*us, **behaviour):
-    script = json.dumps({"us": us, **behaviour})
-    return Build(f"// {script}", script.encode())
+    """Its time in each form of a baseline, and any code for its source."""
+    script = json.dumps({"us": [each for each in us if not isinstance(each, str)], **behaviour})
+    return Build("\n".join([f"// {script}", *(each for each in us if isinstance(each, str))]), script.encode())
 
 
 @pytest.fixture
@@ -46,20 +51,25 @@ def start(monkeypatch, tmp_path):
     program = tmp_path / "runner"
     program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(HERE / "scripted_runner.py")])} "$@"\n')
     program.chmod(0o755)
-    monkeypatch.setenv("CUCO_RAY_CACHE", str(tmp_path))
     monkeypatch.setattr(compiler, "build_runner", lambda arch: program)
-    monkeypatch.setattr(toolchain, "find", lambda: SimpleNamespace(environment=dict, nccl_version="2.30.0"))
-    monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu("GPU", "sm_90a", 1 << 36, 0, "0:0", "uuid")])
-    monkeypatch.setattr(session, "Bank", FileBank)
+    environment = {"SCRIPTED": str(tmp_path), "PYTHONPATH": str(HERE.parents[2]), "OPENBLAS_NUM_THREADS": "1"}
+    monkeypatch.setattr(
+        toolchain, "find", lambda: SimpleNamespace(environment=environment.copy, folders=(), nccl_version="2.30.0")
+    )
+    monkeypatch.setattr(node, "Bank", FileBank)
     monkeypatch.setattr(np, "cuda", SimpleNamespace(Device=lambda _: SimpleNamespace(synchronize=int)), raising=False)
-    monkeypatch.setattr(host.Host, "_cupy", np)
+    monkeypatch.setattr(np, "get_default_memory_pool", lambda: SimpleNamespace(free_all_blocks=int), raising=False)
+    monkeypatch.setattr(node, "cupy", lambda: np)
+    monkeypatch.setattr(os, "getloadavg", lambda: (0, 0, 0))
     evaluators = []
 
-    def start(baseline=None, nodes=1, **changes):
+    def start(baseline=None, nodes=1, gpus=1, **changes):
+        found = [devices.Gpu("GPU", "sm_90a", 1 << 36, 0, "0:0", f"scripted{n}") for n in range(gpus)]
+        monkeypatch.setattr(devices, "visible_gpus", lambda: found)
         workload = workloads.load(HERE.parents[2] / "examples/scale_allgather")
         workload = workload.model_copy(update={"shapes": SHAPES, **changes})
-        job = Job(workload=workload, backend="cuda", shapes=("default",), ranks=2)
-        evaluators.append(CudaEvaluator(job, [host.Host(job) for _ in range(nodes)]))
+        job = Job(workload=workload, backend="cuda", shapes=("default",), ranks=2, sandbox={"enabled": False})
+        evaluators.append(CudaEvaluator(job, [node.Node(job) for _ in range(nodes)]))
         return evaluators[-1], evaluators[-1].start(baseline or kernel(100))
 
     yield start
@@ -69,7 +79,7 @@ def start(monkeypatch, tmp_path):
 
 
 def runners():
-    return {child.pid for child in psutil.Process().children() if "scripted_runner" in " ".join(child.cmdline())}
+    return {child.pid for child in psutil.Process().children() if "warden" in child.name()}
 
 
 def test_times_against_the_baselines_fastest_form(start):
@@ -83,7 +93,7 @@ def test_times_against_the_baselines_fastest_form(start):
 
 def test_losers_stop_early_and_only_a_would_be_champion_is_checked_in_full(start):
     evaluator, _ = start()
-    loser, contender = (evaluator.judge(kernel(us), to_beat=1.5) for us in (90, 50))
+    loser, contender = (cascade.evaluate(evaluator, kernel(us), "quick", 1.5) for us in (90, 50))
     assert (loser.depth, loser.shapes[0].samples) == ("quick", 12)
     assert (contender.depth, contender.shapes[0].samples) == ("full", 96)
 
@@ -111,7 +121,9 @@ def test_the_final_figure_comes_from_a_fresh_process(start):
     assert verdict.shapes[0].samples == 200
 
 
-@pytest.mark.parametrize("when", [{"n": 67}, {"ranks": 4}, {"step": 513}, {"processes": 2}])
+@pytest.mark.parametrize(
+    "when", [{"n": 67}, {"ranks": 4}, {"step": 513}, {"processes": 2}, {"zeros": True}, {"object": 1}]
+)
 def test_the_full_check_finds_what_the_quick_one_cannot(start, when):
     evaluator, _ = start()
     assert evaluator.judge(kernel(50, when=when)).ok
@@ -123,7 +135,7 @@ def test_the_full_check_finds_what_the_quick_one_cannot(start, when):
 def test_timed_and_disturbed_steps_are_checked(start, reference):
     evaluator, _ = start(**reference)
     assert "a timed one" in evaluator.judge(kernel(50, when={"timed": 1})).message
-    assert "starting late" in evaluator.judge(kernel(50, when={"disturbance": 1})).message
+    assert "starting late" in evaluator.judge(kernel(50, when={"delay": 1})).message
     assert evaluator.judge(kernel(50)).ok
 
 
@@ -133,6 +145,7 @@ def test_timed_and_disturbed_steps_are_checked(start, reference):
         ({"dies": signal.SIGSEGV}, "rejected", "crash"),
         ({"reports": "hang"}, "rejected", "hang"),
         ({"dies": signal.SIGKILL}, "error", "machine"),
+        ({"dies": signal.SIGXFSZ}, "error", "machine"),
         ({"reports": "machine"}, "error", "machine"),
     ],
 )
@@ -197,6 +210,64 @@ def test_wrong_values_do_not_cost_the_runner(start):
     before = runners()
     assert evaluator.judge(kernel(50, when={"step": 3})).cause == "wrong values"
     assert runners() == before
+
+
+def test_a_range_is_swept_and_a_failure_names_its_size(start):
+    evaluator, _ = start(shapes={"default": {"n": 64}, "varying": {"n": Range(min=1, max=9000)}})
+    assert evaluator.judge(kernel(50, when={"n": 7777})).ok
+    message = evaluator.judge(kernel(50, "if (n == 7777)", when={"n": 7777}), "full").message
+    assert re.match(r"At shape varying on 2 ranks: step \d+ \(n = 7777\)", message)
+
+
+def test_an_outlier_is_measured_again_and_counts_if_it_recurs(start):
+    evaluator, _ = start()
+    lone, recurring = (evaluator.judge(kernel(66, slow_timed=steps), to_beat=1) for steps in ([5], [5, 150, 290]))
+    assert lone.shapes[0].samples == recurring.shapes[0].samples == 4 * 96
+    assert lone.speedup == pytest.approx(1.5, rel=0.02)
+    assert recurring.speedup < 1
+
+
+def test_on_a_shared_gpu_a_baseline_that_sends_gets_direct_sends_or_nothing_wins(start):
+    evaluator, hardware = start(kernel(100, 100, 100, 40, sends=True))
+    assert "sends that copy" in hardware.baseline_form
+    assert evaluator.judge(kernel(50)).speedup == pytest.approx(0.8, rel=0.02)
+    evaluator, _ = start(kernel(100, sends=True, when={"form": 3}, reports="hang"))
+    verdict = evaluator.judge(kernel(50))
+    assert (verdict.ok, verdict.speedup, "only two SMs" in verdict.message) == (True, None, True)
+
+
+def test_real_gpus_get_a_process_each_and_a_shared_one_excuses_multimem(start):
+    evaluator, hardware = start(gpus=2)
+    assert (len(runners()), hardware.multimem) == (2, True)
+    assert not evaluator.judge(kernel(50, when={"ranks": 4}), "full").ok
+    verdict = evaluator.judge(kernel(50, "ncclGetLsaMultimemPointer()", when={"ranks": 4}), "full")
+    assert verdict.ok
+    assert any("not checked on 4 ranks sharing" in check for check in verdict.checks)
+    assert ("default", 4) not in verdict.covered
+
+
+@pytest.mark.parametrize("doubt", ["starved", "load", "another job", "network"])
+def test_where_the_machine_may_be_the_cause_a_hang_must_come_again(start, monkeypatch, doubt):
+    evaluator, _ = start(nodes=1 + (doubt == "network"))
+    monkeypatch.setattr(os, "getloadavg", lambda: (1000 * (doubt == "load"), 0, 0))
+    monkeypatch.setattr(devices, "count_processes", lambda: 9 * (doubt == "another job"))
+    hangs = {"when": {"step": 3}, "reports": "hang", "starved": doubt == "starved"}
+    assert evaluator.judge(kernel(50, once=True, **hangs)).ok
+    assert evaluator.judge(kernel(50, **hangs)).cause == "hang"
+
+
+def test_on_a_quiet_machine_one_hang_is_enough(start):
+    evaluator, _ = start()
+    assert evaluator.judge(kernel(50, when={"step": 3}, reports="hang", once=True)).cause == "hang"
+
+
+def test_a_flood_of_output_is_stopped(start):
+    evaluator, _ = start()
+    assert "printed more than" in evaluator.judge(kernel(50, when={"step": 3}, floods=True)).message
+
+
+def test_the_runners_header_is_that_of_the_messages():
+    assert messages.HEADER.read_text() == messages.header(), "run python -m cuco_ray.backends.cuda.messages"
 
 
 def test_a_wrong_baseline_stops_the_run(start):

@@ -56,7 +56,7 @@ def test_a_hung_runner_does_not_outlive_its_evaluator(tmp_path):
     (config := tmp_path / "config.yaml").write_text("judge: {simulate: false, stall_seconds: 600}")
     with subprocess.Popen([*eval_command("reject/hangs.cu"), "--config", config]) as evaluator:
         # Ranks spin on the host while they wait for a kernel; nothing else takes a runner this much CPU time.
-        while not (hung := [child for child in psutil.Process(evaluator.pid).children() if spins(child)]):
+        while not (hung := [child for child in psutil.Process(evaluator.pid).children(True) if spins(child)]):
             assert evaluator.poll() is None
             time.sleep(0.2)
         evaluator.kill()

@@ -43,7 +43,13 @@ template <const char* Name, class Result, class... Parameters> Result call_real(
 template <const char* Name, class Result, class... Parameters> Result enqueues(Parameters... arguments) {
   (note(Name, arguments), ...);
   if constexpr (std::is_same_v<Result, ncclResult_t>) running->before_nccl_call(Name);
-  return call_real<Name, Result>(arguments...);
+  if constexpr (constexpr std::string_view name = Name; name == "ncclSend" || name == "ncclRecv") {
+    const auto [data, count, type, peer, comm, stream] = std::tuple(arguments...);
+    if (running->divert(name == "ncclSend", data, count, type, peer, stream)) return ncclSuccess;
+  }
+  const Result result = call_real<Name, Result>(arguments...);
+  if constexpr (std::is_same_v<Result, ncclResult_t>) running->after_nccl_call();
+  return result;
 }
 
 template <const char* Name, class Result, class... Parameters> Result setup(Parameters... arguments) {

@@ -16,11 +16,15 @@ thread_local std::atomic<const char*>* current_call = &main_threads_call;
 
 namespace {
 
+constexpr auto kLongestGap = std::chrono::milliseconds(500);
+
 FILE* replies;
+std::atomic<Clock::time_point> last_pulse = Clock::now();
+std::atomic<bool> starved = false;
 
 int first_unfinished_step() {
   int step = -1;
-  for (auto& rank : team) {
+  for (auto& rank : siblings) {
     const int finished = rank->status ? int(rank->status->left - rank->batch_start) : 0;
     if (finished < int(rank->batch.size()) && (step < 0 || finished < step)) step = finished;
   }
@@ -29,7 +33,7 @@ int first_unfinished_step() {
 
 std::string timed_out_waits() {
   std::vector<std::string> waits;
-  for (auto& rank : team) {
+  for (auto& rank : siblings) {
     if (!rank->status || !rank->status->stall.raised) continue;
     const auto& stall = const_cast<const cuco_ray::Stall&>(rank->status->stall);
     waits.push_back(cat("rank ", rank->rank, ", block ", stall.block, " waits for ", stall.what,
@@ -79,6 +83,11 @@ std::string whereabouts(Rank& rank, int step) {
 
 void open_replies(int fd) { replies = fdopen(fd, "w"); }
 
+void note_pulse(bool first) {
+  const auto gap = Clock::now() - last_pulse.exchange(Clock::now());
+  starved = !first && (starved || gap > kLongestGap);
+}
+
 void reply(const std::string& json) {
   fflush(stdout);
   fprintf(replies, "%s\n", json.c_str());
@@ -91,15 +100,16 @@ void fail(const char* cause, const std::string& message, int step) {
   const std::string waits = timed_out_waits();
   reply(cat("{\"cause\":", json_string(waits.empty() ? cause : "hang"),
             ",\"message\":", json_string(waits.empty() ? message : "A wait timed out: " + waits + "."),
-            ",\"step\":", step < 0 ? first_unfinished_step() : step, "}"));
+            ",\"step\":", step < 0 ? first_unfinished_step() : step,
+            ",\"starved\":", starved || Clock::now() - last_pulse.load() > 4 * kLongestGap ? "true" : "false", "}"));
   _exit(1);
 }
 
 void fail_with_hang(double seconds) {
   const int step = first_unfinished_step();
   std::vector<std::string> ranks;
-  for (auto& rank : team) ranks.push_back(whereabouts(*rank, step));
-  for (auto& rank : team)
+  for (auto& rank : siblings) ranks.push_back(whereabouts(*rank, step));
+  for (auto& rank : siblings)
     if (sharing_threads() && rank->is_in("cublas") && step >= 0)
       fail(kMachine, cat("cuBLAS could not load a module while a rank on the same GPU spun: ", join(ranks, "; "), "."));
   fail("hang", cat("It hangs: no progress for ", std::setprecision(2), seconds, " s. ", join(ranks, "; "), "."));

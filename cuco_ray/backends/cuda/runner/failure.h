@@ -11,6 +11,9 @@ constexpr const char* kMachine = "machine";  // the cause that is never the kern
 void open_replies(int fd);
 void reply(const std::string& json);
 
+// The watching thread calls this as it wakes. A long gap shows that the machine kept this process waiting.
+void note_pulse(bool first);
+
 // `step` counts within the current batch; by default it is the first that some rank has not finished.
 [[noreturn]] void fail(const char* cause, const std::string& message, int step = -1);
 [[noreturn]] void fail_with_hang(double seconds);

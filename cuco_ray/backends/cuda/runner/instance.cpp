@@ -1,8 +1,9 @@
 #include "instance.h"
 
+#include <cstring>
 #include <cxxabi.h>
 #include <dlfcn.h>
-#include <filesystem>
+#include <fstream>
 #include <utility>
 
 #include "lockstep.h"
@@ -33,15 +34,15 @@ Instance::Instance(Rank& owner, const Layout& layout, const std::string& path, s
 
   // A copy for each rank keeps the kernel's globals private, as in separate processes.
   const std::string copy = cat(path, ".", rank);
-  std::error_code error;
-  if (!std::filesystem::copy_file(path, copy, error)) fail(kMachine, cat("Cannot write ", copy, ": ", error.message()));
+  // Not copy_file: it sets the copy's mode afterwards, which the sandbox ignores.
+  if (!(std::ofstream(copy) << std::ifstream(path).rdbuf()).flush()) fail(kMachine, cat("Cannot write ", copy, ": ", strerror(errno)));
   enter("the loading of the kernel", [&] { library_ = dlopen(copy.c_str(), RTLD_NOW | RTLD_LOCAL); });
-  std::filesystem::remove(copy, error);
+  std::remove(copy.c_str());
   if (!library_) fail("compile error", cat("The kernel does not link: ", dlerror()));
   if (!dlsym(library_, "cuco_create")) breach("has no CUCO_KERNEL(Kernel)");
-  meet_team();
+  meet_siblings();
   CHECK(cudaFree(nullptr));  // loads the modules now: doing so while a peer's kernel spins can deadlock
-  meet_team();
+  meet_siblings();
 }
 
 void Instance::construct(uint64_t wait_limit_ns) {
@@ -70,11 +71,11 @@ Instance::~Instance() {
 }
 
 void Instance::drain() {
-  meet_team();
+  meet_siblings();
   for (cudaStream_t own : streams_) CHECK(cudaStreamSynchronize(own));
   CHECK(cudaDeviceSynchronize());
   order.host_waits_for_all();
-  meet_team();
+  meet_siblings();
 }
 
 void Instance::enter(const char* what, const std::function<void()>& code) {
@@ -102,7 +103,7 @@ void Instance::enter_step(const char* what, const char* symbol, void* object) {
 
 void Instance::prepare() {
   for (void* object : objects) enter_step("prepare()", "cuco_prepare", object);
-  prepared = true;
+  prepared_at = view.weights_place;
 }
 
 void Instance::capture() {
@@ -126,13 +127,13 @@ void Instance::drop_graphs() {
 
 double Instance::step(bool in_lockstep) {
   in_lockstep_ = in_lockstep;
-  if (in_lockstep) lockstep.begin_step(), meet_team();
+  if (in_lockstep) lockstep.begin_step(), meet_siblings();
   waited_ = {};
   const auto start = Clock::now();
   if (layout.graph) CHECK(cudaGraphLaunch(graphs.at(view), stream));
   else enter_step("step()", "cuco_step", objects[view.object]);
   const std::chrono::duration<double, std::micro> spent = Clock::now() - start - waited_;
-  if (in_lockstep) lockstep.end_step(), meet_team();
+  if (in_lockstep) lockstep.end_step(), meet_siblings();
   in_lockstep_ = false;
   return spent.count();
 }
@@ -147,7 +148,7 @@ cuco_ray::Tensor Instance::tensor(const char* name) {
   std::vector<std::string> names;
   for (size_t i = 0; i < layout.tensors.size(); ++i) {
     if (layout.tensors[i].name != name) continue;
-    const Buffer& buffer = layout.tensors[i].at(view.place);
+    const Buffer& buffer = layout.tensors[i].at(layout.tensors[i].constant ? view.weights_place : view.place);
     return {buffer.data, view.bytes[i], buffer.window};
   }
   for (const TensorMemory& memory : layout.tensors) names.push_back(memory.name);
@@ -170,14 +171,14 @@ cuco_ray::Tensor Instance::scratch(size_t bytes) {
   if (!constructing_) breach("calls ctx.scratch, which is for the constructor only");
   if (scratches.size() == kMaxRegions) breach(cat("calls ctx.scratch more than ", kMaxRegions, " times"));
   owner.scratch_bytes = bytes;
-  meet_team();
-  for (auto& peer : team)
+  meet_siblings();
+  for (auto& peer : siblings)
     if (peer->scratch_bytes != bytes) breach(cat("asks ctx.scratch for ", bytes, " bytes, and rank ", peer->rank, " for ",
                                                  peer->scratch_bytes, ". The size must be the same on every rank"));
   const Buffer& buffer = *scratches.emplace_back(std::make_unique<Buffer>(bytes, comm, stream));
   begin_step(owner.lane(), scratch_guards());
   CHECK(cudaStreamSynchronize(stream));
-  meet_team();
+  meet_siblings();
   return {buffer.data, bytes, buffer.window};
 }
 
@@ -246,6 +247,30 @@ void Instance::before_nccl_call(std::string_view call) {
   // A group's work reaches its streams only now, after any event that was recorded inside it.
   for (const int index : std::exchange(grouped_streams_, {})) order.enqueue(index);
   before_waiting_kernel();
+  launch_transfers();
+}
+
+// Peers may still be connecting inside the same call, which a module's loading would hold up.
+void Instance::after_nccl_call() {
+  if (!open_groups_) before_waiting_kernel();
+}
+
+bool Instance::divert(bool sending, const void* data, size_t count, ncclDataType_t type, int peer, cudaStream_t used) {
+  sends |= in_step;
+  if (!in_step || layout.form != Form::direct_sends) return false;
+  if (transfers_.count == kMaxTransfers || (transfers_.count && used != transfer_stream_))
+    fail("call failed", "A group has too many sends, or several streams, for direct sends.");
+  constexpr size_t kItemBytes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};  // by ncclDataType_t
+  Inbox* const inboxes = reinterpret_cast<Inbox*>(siblings.at(sending ? peer : rank)->inboxes->data);
+  transfers_.at[transfers_.count++] = {inboxes + (sending ? rank : peer), (char*)data, count * kItemBytes[type], peer, sending};
+  transfer_stream_ = used;
+  if (!open_groups_) launch_transfers();
+  return true;
+}
+
+void Instance::launch_transfers() {
+  if (transfers_.count) transfer({transfer_stream_, sms}, transfers_);
+  transfers_.count = 0;
 }
 
 void Instance::before_waiting_kernel() {
@@ -270,22 +295,18 @@ cudaError_t Instance::wait_for_gpu(const char* call, const std::function<cudaErr
   return code;
 }
 
-std::string load_kernel(Rank& rank, Words& request) {
-  const int id = request.number();
-  const Layout& layout = rank.layouts.at(request.number());
-  const std::string path = request.text();
-  const size_t memory_limit = request.number();
-  rank.instances[id] = std::make_unique<Instance>(rank, layout, path, memory_limit);
+std::string load_kernel(Rank& rank, const request::Load& request) {
+  const Layout& layout = rank.layouts.at(request.layout);
+  rank.instances[request.instance] = std::make_unique<Instance>(rank, layout, request.path, request.memory_limit);
   return "null";
 }
 
-std::string construct_kernel(Rank& rank, Words& request) {
-  Instance& instance = *rank.instances.at(request.number());
-  instance.construct(request.number());
+std::string construct_kernel(Rank& rank, const request::Construct& request) {
+  rank.instances.at(request.instance)->construct(request.wait_limit_ns);
   return "null";
 }
 
-std::string unload_kernel(Rank& rank, Words& request) {
-  rank.instances.erase(request.number());
+std::string unload_kernel(Rank& rank, const request::Unload& request) {
+  rank.instances.erase(request.instance);
   return "null";
 }

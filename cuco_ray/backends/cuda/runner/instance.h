@@ -13,7 +13,7 @@ using Clock = std::chrono::steady_clock;
 struct View {
   std::vector<int64_t> dims;
   std::vector<size_t> bytes;
-  int place = 0;
+  int place = 0, weights_place = 0;  // of ordinary tensors: those that are not constant, and those that are
   size_t object = 0;  // which of the coexisting Kernel objects steps
   auto operator<=>(const View&) const = default;
 };
@@ -46,12 +46,17 @@ class Instance final : public cuco_ray::Context {
   void enqueue(const char* call, cudaStream_t stream);
   void launch(const void* function, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream);
   void before_nccl_call(std::string_view call);
+  void after_nccl_call();
+  // Whether the runner carries out this send or receive itself, as the form direct_sends asks.
+  bool divert(bool sending, const void* data, size_t count, ncclDataType_t, int peer, cudaStream_t);
   cudaError_t wait_for_gpu(const char* call, const std::function<cudaError_t()>& wait);
 
   Rank& owner;
   const Layout& layout;
   View view;
-  bool in_step = false, prepared = false;
+  bool in_step = false;
+  int prepared_at = -1;  // the weights' place in the last prepare()
+  bool sends = false;    // a step has called ncclSend or ncclRecv
   bool reads_back = false;  // a step has waited for the GPU, so its sizes may depend on data
   std::set<std::vector<int64_t>> stepped_dims;
   std::vector<void*> objects;
@@ -73,6 +78,7 @@ class Instance final : public cuco_ray::Context {
   void enter(const char* what, const std::function<void()>& code);
   void enter_step(const char* what, const char* symbol, void* object);
   void drain();
+  void launch_transfers();
 
   void* library_ = nullptr;
   std::vector<cudaStream_t> streams_;
@@ -80,6 +86,8 @@ class Instance final : public cuco_ray::Context {
   bool constructing_ = false, capturing_ = false, in_lockstep_ = false;
   int open_groups_ = 0;
   std::set<int> grouped_streams_;
+  Transfers transfers_{};
+  cudaStream_t transfer_stream_ = nullptr;
   Clock::duration waited_{};
 };
 

@@ -12,7 +12,7 @@ template <class Work> float microseconds(Rank& rank, Work work) {
   cudaEvent_t start, stop;
   CHECK(cudaEventCreate(&start));
   CHECK(cudaEventCreate(&stop));
-  meet_team();
+  meet_siblings();
   work();  // to warm up
   rank.align(++rank.enqueued);
   CHECK(cudaEventRecord(start, rank.stream));
@@ -20,7 +20,7 @@ template <class Work> float microseconds(Rank& rank, Work work) {
   CHECK(cudaEventRecord(stop, rank.stream));
   rank.status->opened = rank.enqueued;
   CHECK(cudaStreamSynchronize(rank.stream));
-  meet_team();
+  meet_siblings();
   float ms;
   CHECK(cudaEventElapsedTime(&ms, start, stop));
   CHECK(cudaEventDestroy(start));
@@ -30,11 +30,12 @@ template <class Work> float microseconds(Rank& rank, Work work) {
 
 }  // namespace
 
-std::string measure_link(Rank& rank, Words&) {
+std::string measure_link(Rank& rank, const request::MeasureLink&) {
   const bool lsa = rank.counters->window;
   const int next = (rank.rank + 1) % rank.ranks, previous = (rank.rank + rank.ranks - 1) % rank.ranks;
-  Buffer target(kBytes, rank.comm, rank.stream), source(kBytes, nullptr, rank.stream);
-  Buffer counters(kMaxPeers * sizeof(unsigned), rank.comm, rank.stream);
+  // A send between a registered and an unregistered buffer is undefined, so only LSA gets a window.
+  Buffer target(kBytes, lsa ? rank.comm : nullptr, rank.stream), source(kBytes, nullptr, rank.stream);
+  Buffer counters(kMaxPeers * sizeof(unsigned), lsa ? rank.comm : nullptr, rank.stream);
   Meeting meeting = rank.meeting;
   for (int peer = 0; lsa && peer < meeting.peers; ++peer)
     CHECK(ncclGetLsaDevicePointer(counters.window, 0, peer, (void**)&meeting.counters[peer]));
@@ -61,6 +62,6 @@ std::string measure_link(Rank& rank, Words&) {
   rank.align(rank.enqueued);
   CHECK(cudaStreamSynchronize(rank.stream));
   rank.status->left = rank.enqueued;
-  meet_team();
-  return cat("{\"latency_us\":", latency / kMeetings, ",\"gb_per_s\":", kBytes / transfer / 1000, "}");
+  meet_siblings();
+  return cat("{\"link_latency_us\":", latency / kMeetings, ",\"link_gb_per_s\":", kBytes / transfer / 1000, "}");
 }

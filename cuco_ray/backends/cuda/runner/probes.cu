@@ -121,6 +121,48 @@ __global__ void copy_kernel(char* __restrict__ to, size_t to_pitch, const char* 
   }
 }
 
+template <class T> __device__ void copy_share(char* __restrict__ to, const char* __restrict__ from, size_t bytes) {
+  constexpr int kAtOnce = 4;
+  const size_t count = bytes / sizeof(T), threads = size_t(gridDim.x - 1) * blockDim.x, own = thread_index() - blockDim.x;
+  for (size_t first = own; first < count; first += kAtOnce * threads) {
+    T values[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      if (first + i * threads < count) values[i] = __ldcg((const T*)from + first + i * threads);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      if (first + i * threads < count) ((T*)to)[first + i * threads] = values[i];
+  }
+  if (count * sizeof(T) + own < bytes) to[count * sizeof(T) + own] = from[count * sizeof(T) + own];
+}
+
+// Block 0 receives, with a thread for each peer. The others send.
+__global__ void __launch_bounds__(1024, 2) transfer_kernel(const __grid_constant__ Transfers transfers) {
+  for (int i = 0; i < transfers.count; ++i) {
+    const auto& [inbox, data, bytes, peer, sending] = transfers.at[i];
+    volatile Inbox& box = *inbox;
+    if (!sending && blockIdx.x == 0 && threadIdx.x == 32 * peer) {
+      box.target = data;
+      __threadfence();
+      const unsigned posted = box.posted + 1;
+      box.posted = posted;
+      while (box.done != posted * (gridDim.x - 1)) {}
+    } else if (sending && blockIdx.x > 0) {
+      while (threadIdx.x == 0 && box.posted == box.sent[blockIdx.x - 1]) {}
+      __threadfence();
+      __syncthreads();
+      char* const target = box.target;
+      const size_t bits = size_t(target) | size_t(data);
+      if (bits % 16 == 0) copy_share<uint4>(target, data, bytes);
+      else if (bits % 4 == 0) copy_share<unsigned>(target, data, bytes);
+      else copy_share<char>(target, data, bytes);
+      __threadfence();
+      __syncthreads();
+      if (threadIdx.x == 0) ++inbox->sent[blockIdx.x - 1], atomicAdd(&inbox->done, 1);
+    }
+  }
+}
+
 dim3 grid(Lane lane, const Regions& regions) { return dim3(3 * lane.sms, regions.count); }
 
 }  // namespace
@@ -150,6 +192,10 @@ void copy_rows(Lane lane, char* to, size_t to_pitch, const char* from, size_t fr
   const size_t most = 4 * lane.sms, down = std::min(rows, most);
   const dim3 blocks(std::min((width / unit + kThreads - 1) / kThreads, most / down), down);
   kernel<<<blocks, kThreads, 0, lane.stream>>>(to, to_pitch, from, from_pitch, fill, width, rows);
+}
+
+void transfer(Lane lane, const Transfers& transfers) {
+  transfer_kernel<<<1 + std::min(lane.sms, kSendBlocks), 1024, 0, lane.stream>>>(transfers);
 }
 
 void delay(Lane lane, uint64_t ns) { delay_kernel<<<1, 1, 0, lane.stream>>>(ns); }

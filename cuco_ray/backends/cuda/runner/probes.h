@@ -40,6 +40,29 @@ struct Meeting {
   unsigned* counters[kMaxPeers];
 };
 
+// On a shared GPU NCCL gives a send two blocks, and over NVLink up to this many. Direct sends get as many.
+constexpr int kSendBlocks = 32;
+constexpr int kMaxTransfers = 120;
+
+// Where one rank says to another what it is ready to receive.
+struct Inbox {
+  char* target;
+  unsigned posted, done;      // receives, and the blocks that have sent their share of one
+  unsigned sent[kSendBlocks];  // by each block
+};
+
+// The sends and receives of one group.
+struct Transfers {
+  int count;
+  struct {
+    Inbox* inbox;
+    char* data;
+    size_t bytes;
+    int peer;
+    bool sending;
+  } at[kMaxTransfers];
+};
+
 // Where a rank's work goes.
 struct Lane {
   cudaStream_t stream;
@@ -60,5 +83,7 @@ void hog(Lane, const char* lines, const unsigned* passed, unsigned step, uint64_
 void flush_l2(Lane, const char* buffer, size_t bytes);
 // Copies rows, or with a null `from` fills them.
 void copy_rows(Lane, char* to, size_t to_pitch, const char* from, size_t from_pitch, int fill, size_t width, size_t rows);
+// Each sender copies straight to its receiver. They must be ranks of one process, on one GPU.
+void transfer(Lane, const Transfers&);
 // Meets all peers once for each number from `first` to `last`.
 void meet_repeatedly(Lane, const Meeting&, unsigned first, unsigned last);

@@ -5,10 +5,11 @@
 #include <cstring>
 #include <dlfcn.h>
 #include <nccl_device.h>
+#include <span>
 
 #include "instance.h"
 
-std::vector<std::unique_ptr<Rank>> team;
+std::vector<std::unique_ptr<Rank>> siblings;
 
 namespace {
 
@@ -97,24 +98,27 @@ cudaStream_t Rank::take_stream() {
 
 void Rank::align(unsigned step) {
   gate(lane(), meeting, status, step);
-  if (!meeting.peers) CHECK(ncclAllReduce(counters->data, counters->data, 1, ncclInt32, ncclMax, comm, stream));
+  if (!meeting.peers) CHECK(ncclAllReduce(counters->data, counters->data, 1, ncclInt32, ncclMax, gate_comm, stream));
 }
 
-void meet_team() { barrier->arrive_and_wait(); }
+void meet_siblings() { barrier->arrive_and_wait(); }
 
-bool sharing_threads() { return shared_gpu && team.size() > 1; }
+bool sharing_threads() { return shared_gpu && siblings.size() > 1; }
 
-void make_team(Words& request) {
-  const int ranks = request.number(), first = request.number(), count = request.number();
-  const int first_device = request.number();
-  shared_gpu = request.number();
-  const int budget = request.number();
+void make_ranks(const request::Start& request) {
+  const int ranks = request.ranks, count = request.count, budget = request.sms;
+  shared_gpu = request.shared_gpu;
   barrier = std::make_unique<std::barrier<>>(count);
   std::vector<CUdevResource> slices;
   for (int i = 0; i < count; ++i) {
-    Rank& rank = *team.emplace_back(std::make_unique<Rank>());
-    rank.rank = first + i, rank.ranks = ranks, rank.device = shared_gpu ? 0 : first_device + i;
+    Rank& rank = *siblings.emplace_back(std::make_unique<Rank>());
+    rank.rank = request.first + i, rank.ranks = ranks, rank.device = shared_gpu ? 0 : request.device + i;
     CHECK(cudaSetDevice(rank.device));
+    for (int peer = 0; peer < request.gpus && !shared_gpu; ++peer) {
+      int native = 1;
+      if (peer != rank.device) CHECK(cudaDeviceGetP2PAttribute(&native, cudaDevP2PAttrNativeAtomicSupported, rank.device, peer));
+      rank.peer_atomics &= native;
+    }
     rank.sms = attribute(cudaDevAttrMultiProcessorCount, rank.device);
     if (!shared_gpu && (!budget || budget >= rank.sms)) continue;
     if (!shared_gpu || slices.empty()) slices = split(rank.device, shared_gpu ? ranks : 1, budget);
@@ -124,8 +128,8 @@ void make_team(Words& request) {
   }
 }
 
-std::string join_communicator(Rank& rank, Words& request) {
-  const std::string hex = request.text();
+std::string join_communicator(Rank& rank, const request::Join& request) {
+  const std::string hex = request.nccl_id;
   ncclUniqueId id;
   for (size_t i = 0; i < sizeof id; ++i) id.internal[i] = char(std::stoi(hex.substr(2 * i, 2), nullptr, 16));
   rank.stream = rank.take_stream(), rank.hog_stream = rank.take_stream(), rank.peek_stream = rank.take_stream();
@@ -147,62 +151,58 @@ std::string join_communicator(Rank& rank, Words& request) {
   const bool all_lsa = rank.device_api && rank.local_ranks == rank.ranks && rank.ranks <= kMaxPeers;
   rank.counters = std::make_unique<Buffer>(kMaxPeers * sizeof(unsigned), all_lsa ? rank.comm : nullptr, rank.stream);
   rank.meeting = {rank.rank, all_lsa || sharing_threads() ? rank.ranks : 0, {}};
-  meet_team();
+  if (!rank.meeting.peers) CHECK(ncclCommSplit(rank.comm, 0, rank.rank, &rank.gate_comm, nullptr));
+  if (sharing_threads()) rank.inboxes = std::make_unique<Buffer>(rank.ranks * sizeof(Inbox), nullptr, rank.stream);
+  meet_siblings();
   for (int peer = 0; peer < rank.meeting.peers; ++peer) {
     void** counters = reinterpret_cast<void**>(&rank.meeting.counters[peer]);
     if (all_lsa) CHECK(ncclGetLsaDevicePointer(rank.counters->window, 0, peer, counters));
-    else *counters = team[peer]->counters->data;
+    else *counters = siblings[peer]->counters->data;
   }
   rank.align(0);  // NCCL connects on first use, which must not look like a hang later
   CHECK(cudaStreamSynchronize(rank.stream));
 
   return cat("{\"sms\":", rank.sms, ",\"device\":", rank.device, ",\"lsa_team_size\":", rank.device_api * rank.local_ranks,
-             ",\"gin\":", rank.gin, ",\"multimem\":", rank.multimem, ",\"l2_bytes\":", l2,
+             ",\"gin\":", rank.gin, ",\"multimem\":", rank.multimem, ",\"peer_atomics\":", rank.peer_atomics,
+             ",\"l2_bytes\":", l2,
              ",\"shared_memory_bytes\":", attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, rank.device), "}");
 }
 
-std::string make_bank(Rank& rank, Words& request) {
+std::string make_bank(Rank& rank, const request::MakeBank& request) {
   CHECK(cudaFree(rank.bank));
-  CHECK(cudaMalloc(&rank.bank, request.number()));
+  CHECK(cudaMalloc(&rank.bank, request.bytes));
   cudaIpcMemHandle_t handle;
   CHECK(cudaIpcGetMemHandle(&handle, rank.bank));
   return json_hex(&handle, sizeof handle);
 }
 
-std::string make_layout(Rank& rank, Words& request) {
-  Layout& layout = rank.layouts[request.number()];
-  const Form form = Form(request.number());
+std::string make_layout(Rank& rank, const request::MakeLayout& request) {
+  Layout& layout = rank.layouts[request.layout];
+  const Form form = layout.form = Form(request.form);
   if (form == Form::copy_engines && !rank.copy_engine_comm) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.CTAPolicy = NCCL_CTA_POLICY_ZERO;
     CHECK(ncclCommSplit(rank.comm, 0, rank.rank, &rank.copy_engine_comm, &config));
   }
   layout.comm = form == Form::copy_engines ? rank.copy_engine_comm : rank.comm;
-  layout.graph = request.number();
-  const auto on_this_rank = [&] { return request.text().at(rank.rank) == '1'; };  // a digit for each rank
-  for (int dims = request.number(); dims--;) {
-    layout.dim_names.push_back(request.text());
-    layout.largest_dims.push_back(request.number());
+  layout.graph = request.graph;
+  for (const request::Dim& dim : std::span(request.dims, request.dim_count)) {
+    layout.dim_names.push_back(dim.name);
+    layout.largest_dims.push_back(dim.largest);
   }
-  for (int roles = request.number(); roles--;) {
-    const std::string role = request.text();
-    layout.roles[role] = on_this_rank();
-  }
-  for (int tensors = request.number(); tensors--;) {
+  for (const request::Role& role : std::span(request.roles, request.role_count)) layout.roles[role.name] = role.on[rank.rank];
+  for (const request::TensorSpec& spec : std::span(request.tensors, request.tensor_count)) {
     TensorMemory& tensor = layout.tensors.emplace_back();
-    tensor.name = request.text();
-    tensor.input = on_this_rank(), tensor.output = on_this_rank(), tensor.constant = request.number();
-    const bool ordinary = request.number();
-    const size_t bytes = request.number();
-    const ncclComm_t comm = ordinary || form == Form::plain ? nullptr : layout.comm;
-    for (int places = ordinary && !tensor.constant ? 2 : 1; places--;)
-      tensor.places.push_back(std::make_unique<Buffer>(bytes, comm, rank.stream));
+    tensor.name = spec.name;
+    tensor.input = spec.input_on[rank.rank], tensor.output = spec.output_on[rank.rank], tensor.constant = spec.constant;
+    const ncclComm_t comm = spec.ordinary || form == Form::plain ? nullptr : layout.comm;
+    for (int places = spec.ordinary ? 2 : 1; places--;)
+      tensor.places.push_back(std::make_unique<Buffer>(spec.bytes, comm, rank.stream));
   }
-  if (layout.tensors.size() > kMaxRegions) fail(kMachine, cat("A workload may have at most ", kMaxRegions, " tensors."));
   return "null";
 }
 
-std::string drop_layout(Rank& rank, Words& request) {
-  rank.layouts.erase(request.number());
+std::string drop_layout(Rank& rank, const request::DropLayout& request) {
+  rank.layouts.erase(request.layout);
   return "null";
 }

@@ -6,8 +6,9 @@
 #include <mutex>
 
 #include "failure.h"
+#include "messages.h"
 #include "probes.h"
-#include "wire.h"
+#include "text.h"
 
 class Instance;
 
@@ -26,8 +27,6 @@ class Buffer {
   ncclComm_t comm_;
 };
 
-enum class Form { symmetric, plain, copy_engines };  // the ways to run a baseline; candidates get the first
-
 struct TensorMemory {
   std::string name;
   bool input, output, constant;                  // on this rank
@@ -38,6 +37,7 @@ struct TensorMemory {
 // The tensors of one shape. A kernel and the baseline share them.
 struct Layout {
   ncclComm_t comm;
+  Form form;
   bool graph;
   std::vector<std::string> dim_names;
   std::vector<int64_t> largest_dims;
@@ -49,15 +49,16 @@ struct Rank {
   ~Rank();
 
   int rank, ranks, device, sms, local_rank, local_ranks;
-  bool device_api, gin, multimem;
+  bool device_api, gin, multimem, peer_atomics = true;
   CUgreenCtx slice = nullptr;  // null when the rank has the whole GPU
   ncclComm_t comm, copy_engine_comm = nullptr;
+  ncclComm_t gate_comm = nullptr;  // NCCL forbids an uncaptured call while a graph of the same communicator is under way
   cudaStream_t stream, hog_stream, peek_stream;
   std::vector<cudaStream_t> idle_streams;
 
   volatile Status* status = nullptr;
   Meeting meeting;
-  std::unique_ptr<Buffer> counters, passed, zeros;
+  std::unique_ptr<Buffer> counters, passed, zeros, inboxes;
   char* bank = nullptr;  // inputs and snapshots; the evaluator maps it too
 
   std::map<int, Layout> layouts;
@@ -81,20 +82,20 @@ struct Rank {
   void align(unsigned step);
 };
 
-extern std::vector<std::unique_ptr<Rank>> team;  // the ranks of this process
-void meet_team();                                // their threads' barrier
+extern std::vector<std::unique_ptr<Rank>> siblings;  // the ranks of this process
+void meet_siblings();                                // their threads' barrier
 bool sharing_threads();                          // whether they are several, on one GPU
 
-// Makes the team. On a shared GPU, and under a budget, each rank gets SMs of its own.
-void make_team(Words& request);
+// Makes this process's ranks. On a shared GPU, and under a budget, each rank gets SMs of its own.
+void make_ranks(const request::Start&);
 
 // These run on each rank's thread, and return that rank's part of the reply.
-std::string join_communicator(Rank&, Words&);
-std::string measure_link(Rank&, Words&);
-std::string make_bank(Rank&, Words&);
-std::string make_layout(Rank&, Words&);
-std::string drop_layout(Rank&, Words&);
-std::string load_kernel(Rank&, Words&);
-std::string construct_kernel(Rank&, Words&);
-std::string unload_kernel(Rank&, Words&);
-std::string run_steps(Rank&, Words&);
+std::string join_communicator(Rank&, const request::Join&);
+std::string measure_link(Rank&, const request::MeasureLink&);
+std::string make_bank(Rank&, const request::MakeBank&);
+std::string make_layout(Rank&, const request::MakeLayout&);
+std::string drop_layout(Rank&, const request::DropLayout&);
+std::string load_kernel(Rank&, const request::Load&);
+std::string construct_kernel(Rank&, const request::Construct&);
+std::string unload_kernel(Rank&, const request::Unload&);
+std::string run_steps(Rank&, const request::Run&);

@@ -8,13 +8,11 @@ namespace {
 constexpr size_t kMaxGraphs = 256;
 constexpr auto kTurnPatience = std::chrono::milliseconds(2);  // whoever has the turn may be waiting for this rank
 
-enum class Disturbance { none, late_start, slowed, partly_slowed, late_end };
-
-struct Step {
+struct Queued {
   int id;
   Instance* instance;
   bool timed, prepare, in_lockstep;
-  Disturbance disturbance;
+  Delay delay;
   bool victim;
   View view;
   Regions regions;
@@ -22,29 +20,28 @@ struct Step {
   double host_us;
 };
 
-Step read_step(Rank& rank, Words& request) {
-  Step step{};
-  step.id = request.number();
+Queued read_step(Rank& rank, const request::StepOrder& order) {
+  Queued step{};
+  step.id = order.instance;
   step.instance = rank.instances.at(step.id).get();
-  step.timed = request.number(), step.prepare = request.number();
-  step.disturbance = Disturbance(request.number());
-  step.victim = request.number() == rank.rank;
-  const int poison = request.number();
+  step.timed = order.timed, step.prepare = order.prepare;
+  step.delay = Delay(order.delay);
+  step.victim = order.victim == rank.rank;
   const Layout& layout = step.instance->layout;
-  const int place = request.number();
-  step.view.object = request.number() % step.instance->objects.size();
-  for (size_t i = 0; i < layout.dim_names.size(); ++i) step.view.dims.push_back(request.number());
+  step.view.object = order.object;
+  step.view.dims.assign(order.dims, order.dims + layout.dim_names.size());
   for (const TensorMemory& tensor : layout.tensors) {
-    const size_t bytes = step.view.bytes.emplace_back(request.number());
-    const int64_t source = request.number(), snapshot = request.number();
-    if (tensor.places.size() > 1) step.view.place = place;
+    const auto [bytes, source, snapshot] = order.tensors[step.regions.count];
+    const int place = tensor.constant ? order.weights_place : order.place;
+    step.view.bytes.push_back(bytes);
+    if (tensor.places.size() > 1) (tensor.constant ? step.view.weights_place : step.view.place) = place;
     const bool unchanged = tensor.input && !tensor.output;
     step.regions.at[step.regions.count++] = {
         .data = tensor.at(place).data,
-        .bytes = bytes,
+        .bytes = size_t(bytes),
         .source = rank.bank + source,
         .snapshot = tensor.output && snapshot >= 0 ? rank.bank + snapshot : nullptr,
-        .fill = tensor.input ? -1 : poison,
+        .fill = tensor.input ? -1 : int(order.poison),
         .load = tensor.input && (step.prepare || !tensor.constant),
         .verify = unchanged,
         .scramble = unchanged && !tensor.constant,
@@ -56,53 +53,55 @@ Step read_step(Rank& rank, Words& request) {
 }
 
 // Capture allocates, which can wait for a peer's spinning kernel. So all graphs are made before any step runs.
-void capture_graphs(Rank& rank, std::vector<Step>& steps) {
+void capture_graphs(Rank& rank, std::vector<Queued>& steps) {
   for (auto& [id, instance] : rank.instances)
     if (instance->graphs.size() > kMaxGraphs) instance->drop_graphs();
-  for (Step& step : steps) {
+  for (Queued& step : steps) {
     if (!step.instance->layout.graph) continue;
     step.instance->view = step.view;
-    if (!step.instance->prepared) {
+    if (step.instance->prepared_at != step.view.weights_place) {  // a graph may hold what prepare() learnt
       begin_step(rank.lane(), step.regions);
       step.instance->prepare();
       CHECK(cudaStreamSynchronize(rank.stream));
-      meet_team();
+      meet_siblings();
     }
     step.instance->capture();
   }
 }
 
 // All ranks come to the same answer.
-bool may_meet_new_sizes(const Step& step) {
+bool may_meet_new_sizes(const Queued& step) {
   bool blas = false, reads_back = false;
-  for (auto& rank : team) {
+  for (auto& rank : siblings) {
     const Instance& instance = *rank->instances.at(step.id);
     blas |= !instance.blas_streams.empty(), reads_back |= instance.reads_back;
   }
   return blas && !step.instance->layout.graph && (reads_back || !step.instance->stepped_dims.contains(step.view.dims));
 }
 
-void enqueue(Rank& rank, Step& step, uint64_t delay_ns) {
+void enqueue(Rank& rank, Queued& step, uint64_t delay_ns) {
   const unsigned number = rank.enqueued + 1;
   const Lane lane = rank.lane();
   auto* passed = reinterpret_cast<unsigned*>(rank.passed->data);
-  const auto here = [&](Disturbance kind) { return step.victim && step.disturbance == kind; };
-  const bool hogged = here(Disturbance::slowed) || here(Disturbance::partly_slowed);
+  const auto here = [&](Delay kind) { return step.victim && step.delay == kind; };
+  const bool hogged = here(Delay::slowed) || here(Delay::partly_slowed);
 
-  if (step.disturbance == Disturbance::late_start) rank.align(number);
-  if (here(Disturbance::late_start)) delay(lane, delay_ns);
+  if (step.delay == Delay::late_start) rank.align(number);
+  if (here(Delay::late_start)) delay(lane, delay_ns);
   begin_step(lane, step.regions);
   step.instance->view = step.view;
+  // prepare() may call NCCL, which it must not while a graph is under way.
+  if (step.prepare && step.instance->layout.graph) CHECK(cudaStreamSynchronize(rank.stream));
   if (step.prepare) step.instance->prepare();
   if (step.timed) flush_l2(lane, rank.zeros->data, rank.zeros->bytes);
   if (hogged) {
     CHECK(cudaEventRecord(step.start, rank.stream));
     CHECK(cudaStreamWaitEvent(rank.hog_stream, step.start));
-    const int sms = here(Disturbance::slowed) ? rank.sms : rank.sms / 2;
+    const int sms = here(Delay::slowed) ? rank.sms : rank.sms / 2;
     hog({rank.hog_stream, sms}, rank.zeros->data, passed, number, 4 * delay_ns);
     delay(lane, 20'000);  // so that the hog is in place first
   }
-  if (step.timed || step.disturbance == Disturbance::slowed || step.disturbance == Disturbance::partly_slowed)
+  if (step.timed || step.delay == Delay::slowed || step.delay == Delay::partly_slowed)
     rank.align(number);
 
   if (step.timed) CHECK(cudaEventRecord(step.start, rank.stream));
@@ -110,7 +109,7 @@ void enqueue(Rank& rank, Step& step, uint64_t delay_ns) {
   step.instance->stepped_dims.insert(step.view.dims);
   if (step.timed) CHECK(cudaEventRecord(step.stop, rank.stream));
 
-  if (here(Disturbance::late_end)) delay(lane, delay_ns);
+  if (here(Delay::late_end)) delay(lane, delay_ns);
   finish_step(lane, step.regions, rank.status, passed, number);
   CHECK(cudaGetLastError());
   rank.status->opened = rank.enqueued = number;
@@ -119,12 +118,12 @@ void enqueue(Rank& rank, Step& step, uint64_t delay_ns) {
 // A barrier that keeps its threads awake: one that has just woken takes several times as long to launch.
 void meet_awake() {
   static std::atomic<uint64_t> arrivals;
-  for (const uint64_t all = (arrivals++ / team.size() + 1) * team.size(); arrivals < all;) std::this_thread::yield();
+  for (const uint64_t all = (arrivals++ / siblings.size() + 1) * siblings.size(); arrivals < all;) std::this_thread::yield();
 }
 
 // Host time should be what a process of its own would need. So the launch queue is empty, and no other rank's
 // thread is in the driver.
-void enqueue_in_turn(Rank& rank, Step& step, uint64_t delay_ns) {
+void enqueue_in_turn(Rank& rank, Queued& step, uint64_t delay_ns) {
   static std::mutex turns;
   CHECK(cudaStreamSynchronize(rank.stream));
   meet_awake();
@@ -165,34 +164,35 @@ void inspect(Rank& rank) {
 
 }  // namespace
 
-std::string run_steps(Rank& rank, Words& request) {
-  const uint64_t delay_ns = request.number();
-  std::vector<Step> steps;
-  for (int count = request.number(); count--;) steps.push_back(read_step(rank, request));
+std::string run_steps(Rank& rank, const request::Run& request) {
+  const uint64_t delay_ns = request.delay_ns;
+  std::vector<Queued> steps;
+  for (int i = 0; i < request.count; ++i) steps.push_back(read_step(rank, request.steps[i]));
   capture_graphs(rank, steps);
   rank.batch_start = rank.enqueued.load();
-  for (Step& step : steps) {
+  for (Queued& step : steps) {
     rank.batch.push_back(step.instance);
     step.in_lockstep = sharing_threads() && may_meet_new_sizes(step);
   }
-  meet_team();
+  meet_siblings();
 
-  for (Step& step : steps) (step.timed ? enqueue_in_turn : enqueue)(rank, step, delay_ns);
+  for (Queued& step : steps) (step.timed ? enqueue_in_turn : enqueue)(rank, step, delay_ns);
   CHECK(cudaStreamSynchronize(rank.stream));
   CHECK(cudaStreamSynchronize(rank.hog_stream));
-  meet_team();
+  meet_siblings();
   inspect(rank);
-  meet_team();
+  meet_siblings();
   rank.batch.clear();
 
-  std::vector<std::string> times, kernels;
-  for (Step& step : steps) {
+  std::vector<std::string> device_us, host_us, kernels;
+  for (Queued& step : steps) {
     float ms = 0;
     if (step.timed) CHECK(cudaEventElapsedTime(&ms, step.start, step.stop));
-    times.push_back(cat("[", 1000 * ms, ",", step.host_us, "]"));
+    device_us.push_back(cat(1000 * ms)), host_us.push_back(cat(step.host_us));
     CHECK(cudaEventDestroy(step.start));
     CHECK(cudaEventDestroy(step.stop));
   }
   for (auto& [function, launch] : steps.at(0).instance->launches) kernels.push_back(launch.json);
-  return cat("{\"times\":[", join(times, ","), "],\"kernels\":[", join(kernels, ","), "]}");
+  return cat("{\"device_us\":[", join(device_us, ","), "],\"host_us\":[", join(host_us, ","), "],\"kernels\":[",
+             join(kernels, ","), "],\"sends\":", steps[0].instance->sends, "}");
 }

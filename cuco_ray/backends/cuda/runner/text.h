@@ -1,29 +1,9 @@
-// The runner's side of its two pipes: a request is a line of words, a reply a line of JSON.
+// Text for messages, and for the runner's replies, which are lines of JSON.
 #pragma once
 #include <iomanip>
 #include <sstream>
 #include <string>
 #include <vector>
-
-class Words {
- public:
-  explicit Words(const std::string& line) : in_(line) {}
-
-  int64_t number() {
-    int64_t value = 0;
-    in_ >> value;
-    return value;
-  }
-
-  std::string text() {
-    std::string value;
-    in_ >> std::quoted(value);
-    return value;
-  }
-
- private:
-  std::istringstream in_;
-};
 
 template <class... Parts> std::string cat(const Parts&... parts) {
   std::ostringstream out;
