@@ -61,11 +61,6 @@ class CaseMaker:
             self._weights = draw.weights, [{n: own[n] for n in constant if n in own} for own in case.inputs]
         return self._cut(case, *draw.cut) if draw.cut else case
 
-    def make(self, *, constants_of: Case | None = None, edge: int = 0) -> Case:
-        case = self._random(Draw(self._count, edge), constants_of.inputs if constants_of else None)
-        self._count += 1
-        return replace(case, number=self._count)
-
     def _random(self, draw: Draw, weights: list[Tensors] | None) -> Case:
         dims = {name: self._size(size, draw.edge) for name, size in self._workload.shapes[self._shape].items()}
         dims |= dict(draw.sizes) | {"ranks": self._ranks}

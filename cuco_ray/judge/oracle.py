@@ -18,7 +18,7 @@ from cuco_ray.judge.invariance import compare_rows
 from cuco_ray.judge.plan import Values
 from cuco_ray.judge.reference import Reference
 from cuco_ray.judge.tolerance import Tolerance, Tolerances
-from cuco_ray.model.dtypes import is_float
+from cuco_ray.model.dtypes import ITEM_SIZES, is_float
 from cuco_ray.model.workload import OutputSpec, Workload
 
 Outputs = Mapping[int, Tensors]  # rank: its outputs as flat uint8 arrays, at least as long as the step's sizes
@@ -54,14 +54,9 @@ class Oracle:
         self._notes: dict[str, None] = {}
         self._tried_zeros = False
 
-    @property
-    def needs_baseline(self) -> bool:
-        """In every step."""
-        relative = any(spec.error_vs_baseline is not None for spec in self._workload.outputs.values())
-        return self._baseline_is_reference or relative
-
     def wants_baseline(self, case: Case) -> bool:
-        return self.needs_baseline or case.draw.values is not Values.PLAIN
+        relative = any(spec.error_vs_baseline is not None for spec in self._workload.outputs.values())
+        return self._baseline_is_reference or relative or case.draw.values is not Values.PLAIN
 
     @property
     def notes(self) -> list[str]:
@@ -97,6 +92,10 @@ class Oracle:
             expected = self._expected(step, rank, name)
             if expected is not None and expected.size * spec.bytes(case.dims) < raw.size * math.prod(shape):
                 return Finding("wrong values", f"rank {rank}: {spec.valid_rows} is {rows}, which is too many.")
+            if rows is not None and self._baseline_is_reference and self._reference.has("check"):
+                # Such rows come in order of arrival, which is what `check` is there to judge.
+                order = self._xp.argsort(decode(self._xp, raw, spec.dtype))
+                raw, expected = raw.view(f"u{ITEM_SIZES[spec.dtype]}")[order].view("uint8"), self._xp.sort(expected)
             if finding := self._compare_values(step, rank, name, raw, expected):
                 return finding.during(f"rank {rank}, {name}")
         return self._compare_by_check(step, rank)
@@ -111,7 +110,9 @@ class Oracle:
             spec = spec.model_copy(update={"atol": float(np.nanmedian(sample(self._xp, each))) if each.size else 0})
         plain, tolerance = case.draw.values is Values.PLAIN, Tolerance(spec.atol, spec.rtol)
         if expected is not None:
-            theirs = None if plain or step.baseline is None else self._values(case, step.baseline[rank], name)
+            theirs = None
+            if not (plain or self._baseline_is_reference or step.baseline is None):
+                theirs = self._values(case, step.baseline[rank], name)
             tolerance = self._tolerances.of(case, rank, name, spec, expected, theirs)
         if each is not None:
             tighter = min(tolerance.atol / spec.atol, 1) if spec.atol else 1

@@ -116,10 +116,16 @@ def checks(job: Job, source: str, reach: Reach, chance: random.Random) -> Iterat
     if not reach.cheap_steps:
         yield full("with each rank in turn slowed", small, opening() + thorough(ranks))
     yield full("with two Kernel objects taking turns", small, two_objects(ranks))
-    yield full("on zeros, padding, repeated values and outliers", small, special_values(ranks))
-    for shape in (*reach.timed, *reach.others):
-        if steps := sweep(workload, shape, source, reach.sweep[shape], chance):
-            yield full("across its sizes", shape, steps)
+    for shape in dict.fromkeys((*reach.timed, *reach.others, small)):
+        swept = sweep(workload, shape, source, reach.sweep[shape], chance)
+        # A kernel may have another protocol for each class of sizes.
+        at_sizes = zeros_at(sorted(step.draw.sizes for step in swept if step.draw.sizes))
+        if shape == small or shape in reach.timed:
+            yield full("on zeros, padding, repeated values and outliers", shape, special_values(ranks) + at_sizes)
+        else:
+            yield full("on zeros and padding", shape, opening() + (at_sizes or zeros_at([()])))
+        if swept:
+            yield full("across its sizes", shape, swept)
         if steps := batch_invariance(workload, shape):
             yield full("on parts of one batch", shape, steps)
     yield replace(full("in one long run", small, long_run(ranks, job.judge.long_run_steps, chance)), long=True)
@@ -158,6 +164,13 @@ def special_values(ranks: int) -> list[Step]:
     groups += [[Values.REPEATS], [Values.NUDGED, Values.OUTLIERS]]
     draws = [Draw(2 + number, LARGEST, values=values) for number, group in enumerate(groups) for values in group]
     return opening() + [Step(draw) for draw in (*draws, Draw(20, LARGEST, values=Values.ZEROS, weights=1))]
+
+
+def zeros_at(ordered: Sequence[sizes.Sizes]) -> list[Step]:
+    """At the first few of these sizes, and then at ever rarer ones."""
+    places = [place for place in range(len(ordered)) if place & (place + 1) == 0 or place == len(ordered) - 1]
+    kinds = itertools.product(places, (Values.ZEROS, Values.PADDING))
+    return [Step(Draw(30 + place, sizes=ordered[place], values=values, weights=2)) for place, values in kinds]
 
 
 def sweep(workload: Workload, shape: str, source: str, most: int, chance: random.Random) -> list[Step]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cuco_ray.judge.arrays import Array, count, sample
 from cuco_ray.judge.cases import Case
-from cuco_ray.judge.plan import Draw, Values
+from cuco_ray.judge.plan import LARGEST, Draw, Values
 from cuco_ray.model.dtypes import is_float, limits, roundoff
 from cuco_ray.model.workload import Dims, OutputSpec, Workload
 
@@ -105,7 +105,13 @@ class Tolerances:
         tolerance = Tolerance(spec.atol, spec.rtol)
         for kind, other in wrong.items():
             if gap := self._passing_gap((rank, name, kind), case, spec, values, other):
-                tolerance = self._tightened(tolerance, name, kind, gap, _rms(values))
+                before, tolerance = tolerance, self._tightened(tolerance, name, kind, gap, _rms(values))
+                if case.draw.edge == LARGEST:  # other steps may be small by chance or on purpose
+                    hidden = tolerance is before or self._rounding * _rms(values) >= gap
+                    outcome = (
+                        "and rounding allows no tighter one" if hidden else "so it was tightened to the outputs' scale"
+                    )
+                    self.notes.setdefault(name, f"{kind} would pass the tolerance of {name}, {outcome}")
         return tolerance
 
     def _passing_gap(
@@ -127,12 +133,9 @@ class Tolerances:
     def _tightened(self, tolerance: Tolerance, name: str, kind: str, gap: float, scale: float) -> Tolerance:
         allowed = max(gap / _FINER, self._rounding * scale)
         atol, rtol = min(tolerance.atol, allowed), min(tolerance.rtol, allowed / scale if scale else math.inf)
-        if allowed >= gap:
-            self.notes[name] = f"{kind} would pass for {name}: the difference, {gap:.2g}, is lost in its rounding"
         if (atol, rtol) == (tolerance.atol, tolerance.rtol):
             return tolerance
         why = f"{kind} would pass the tolerance of {name}, so it was tightened to atol {atol:.2g}, rtol {rtol:.2g}"
-        self.notes.setdefault(name, why)
         return Tolerance(atol, rtol, why=why)
 
     def _widened(self, spec: OutputSpec, expected: Array, baseline: Array | None, nudged: Array | None) -> Tolerance:

@@ -6,6 +6,7 @@ from cuco_ray.errors import InputError
 from cuco_ray.judge.arrays import decode, encode
 from cuco_ray.judge.cases import POISONS, CaseMaker
 from cuco_ray.judge.oracle import Observed, Oracle, compare_bits
+from cuco_ray.judge.plan import SMALLEST, Draw
 from cuco_ray.model.workload import InputSpec, OutputSpec, Range, Workload
 
 DOUBLES = "def reference(xp, inputs, dims):\n    return [{'y': 2 * rank['x']} for rank in inputs]\n"
@@ -52,7 +53,7 @@ def test_poison_is_no_plausible_value(dtype):
 @pytest.mark.parametrize("cause", ["unwritten", "not finite", "stale", "overwritten", "imprecise", "wrong values"])
 def test_says_where_values_are_wrong_and_what_they_look_like(cause):
     maker = CaseMaker(workload(), "default", 2, np, seed=1)
-    before, case, after = maker.make(), maker.make(), maker.make()
+    before, case, after = (maker.case(Draw(number)) for number in range(3))
     ys = right(case)
     step = Observed(case, as_outputs(ys), 0x7B, previous=before, following=after)
     assert Oracle(workload(), np).compare(step) is None
@@ -72,17 +73,17 @@ def test_says_where_values_are_wrong_and_what_they_look_like(cause):
 def test_cases_repeat_by_seed_keep_their_weights_and_reach_the_ends_of_a_range():
     varying = workload(rows=Range(min=2, max=20, step=2))
     one, other = (CaseMaker(varying, "default", 2, np, seed=5) for _ in range(2))
-    first = one.make()
-    assert np.array_equal(first.inputs[1]["x"], other.make().inputs[1]["x"])
-    assert np.array_equal(one.make(constants_of=first).inputs[0]["w"], first.inputs[0]["w"])
-    assert not np.array_equal(one.make().inputs[0]["w"], first.inputs[0]["w"])
-    assert [one.make(edge=edge).dims["rows"] for edge in (1, 2)] == [2, 20]
-    assert {one.make().dims["rows"] for _ in range(300)} == set(range(2, 21, 2))
+    first = one.case(Draw(0))
+    assert np.array_equal(first.inputs[1]["x"], other.case(Draw(0)).inputs[1]["x"])
+    assert np.array_equal(one.case(Draw(1)).inputs[0]["w"], first.inputs[0]["w"])
+    assert not np.array_equal(one.case(Draw(2, weights=1)).inputs[0]["w"], first.inputs[0]["w"])
+    assert [one.case(Draw(3, edge)).dims["rows"] for edge in (1, 2)] == [2, 20]
+    assert {one.case(Draw(number)).dims["rows"] for number in range(300)} == set(range(2, 21, 2))
 
 
 def test_error_may_be_bounded_by_the_baselines():
     bounded = workload(error_vs_baseline=2)
-    case = CaseMaker(bounded, "default", 2, np, seed=1).make()
+    case = CaseMaker(bounded, "default", 2, np, seed=1).case(Draw(0))
     off_by = {error: as_outputs([y * (1 + error) for y in right(case)]) for error in (1e-6, 1.5e-6, 5e-6)}
     assert Oracle(bounded, np).compare(Observed(case, off_by[1.5e-6], baseline=off_by[1e-6])) is None
     assert Oracle(bounded, np).compare(Observed(case, off_by[5e-6], baseline=off_by[1e-6])).cause == "imprecise"
@@ -93,7 +94,7 @@ def test_error_may_be_bounded_by_the_baselines():
 )
 def test_that_bound_spares_only_a_shapes_steps_that_are_too_small_to_tell(fewest, most, held):
     bounded = workload(rows=Range(min=fewest, max=most), error_vs_baseline=2)
-    case = CaseMaker(bounded, "default", 2, np, seed=1).make(edge=1)
+    case = CaseMaker(bounded, "default", 2, np, seed=1).case(Draw(0, SMALLEST))
     off_by = {error: as_outputs([y * (1 + error) for y in right(case)]) for error in (1e-6, 5e-6, 1e-4)}
     oracle = Oracle(bounded, np)
     assert bool(oracle.compare(Observed(case, off_by[5e-6], baseline=off_by[1e-6]))) == held
@@ -120,6 +121,6 @@ def test_bits_must_repeat_where_the_workload_says_so():
 )
 def test_a_faulty_reference_is_blamed_and_not_the_kernel(body, says):
     faulty = workload(f"def reference(xp, inputs, dims):\n    {body}\n")
-    case = CaseMaker(faulty, "default", 2, np, seed=1).make()
+    case = CaseMaker(faulty, "default", 2, np, seed=1).case(Draw(0))
     with pytest.raises(InputError, match=f"reference.py of doubles: .*{says}"):
         Oracle(faulty, np).compare(Observed(case, as_outputs(right(case))))

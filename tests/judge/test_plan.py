@@ -79,7 +79,7 @@ def inputs(work, values, seed=0):
         (lambda x: np.where((x == 0) & np.signbit(x), 1, x), Values.ZEROS),
         (lambda x: np.where((x != 0) & (abs(x) < 1e-38), 1, x), Values.ZEROS),
         (lambda x: x / abs(x).max(1, keepdims=True) * abs(x).max(1, keepdims=True), Values.PADDING),
-        (lambda x: x + (x[0] == x[1:]).all(1).any(), Values.REPEATS),
+        (lambda x: x + x[0].any() * (x[0] == x[1:]).all(1).any(), Values.REPEATS),
         (lambda x: x.clip(-100, 100), Values.OUTLIERS),
     ],
 )
@@ -87,6 +87,13 @@ def test_values_that_real_tensors_hold_are_tried(reference, fault, values):
     finding, step = judge(workload(reference), lambda xs, rank: sum(map(fault, xs)))
     assert step.draw.values is values
     assert "range: [low, high]" in finding.message
+
+
+def test_they_reach_a_path_for_small_sizes():
+    def one_shot_when_small(xs, rank):
+        return sum(np.where((x == 0) & (len(x) <= 40), 1, x) for x in xs)
+
+    assert judge(workload(rows=Range(min=1, max=500)), one_shot_when_small)[1].draw.values is Values.ZEROS
 
 
 @pytest.mark.parametrize("seed", range(5))
