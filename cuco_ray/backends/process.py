@@ -217,13 +217,3 @@ def _warden() -> Path:
             raise cache.unwritable(done.stderr[-500:])
 
     return cache.entry("warden", cache.digest([_WARDEN.read_bytes(), os.uname().machine]), fill) / "warden"
-
-
-def clean_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    return sandbox.environment() | dict(extra or {})
-
-
-def kill_group(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()

@@ -99,6 +99,7 @@ def environment() -> dict[str, str]:
     }
 
 
+@functools.cache
 def installation(prefix: Path) -> tuple[Path, ...]:
     """The programs, libraries and headers under a prefix such as /usr or CUDA_HOME."""
     return tuple(path for part in _INSTALLED + _MPI_DATA for path in prefix.glob(part))
@@ -138,22 +139,30 @@ def _namespaces(box: Sandbox, means: Means) -> int:
 
 
 def _grants(box: Sandbox, program: Path, scratch: Path) -> dict[Path, AccessFS]:
-    tools = [program, *(Path(path) for name in ("gcc", "g++", "as", "ld") if (path := shutil.which(name)))]
-    prefixes = {Path("/"), Path("/usr"), Path("/usr/local")}
-    prefixes |= {path.parents[1] for tool in tools for path in (tool, tool.resolve()) if path.parent.name == "bin"}
     named = re.split("[: ]", os.environ.get("LD_PRELOAD", ""))
     named += [path for name in _PATH_LISTS + _NAMED_FILES for path in os.environ.get(name, "").split(":")]
     # A library path that happens to hold the home or the project does not open them.
     private = {folder for place in (Path.home(), Path.cwd()) for folder in (place, *place.parents)}
     readable = [Path(path) for path in named if path.startswith("/") and Path(path) not in private]
-    readable += [*tools, *box.read, *(Path(path).expanduser() for path in box.settings.readable), *_found(_FOR_ALL)]
-    readable += [path for prefix in prefixes for path in installation(prefix)]
+    readable += [*box.read, *(Path(path).expanduser() for path in box.settings.readable)]
+    readable += _system(program, os.environ.get("PATH"))
     grants = dict.fromkeys([*readable, *_found(_FOR_GPUS if box.gpus else ())], _READ)
     grants |= dict.fromkeys([Path("/dev/null"), *_found(_GPU_DEVICES if box.gpus else ())], _ON_FILES | _READ)
     if box.gpus:
         grants[Path("/proc")] |= AccessFS.WRITE_FILE | AccessFS.TRUNCATE  # CUDA gives up if it cannot name its threads
         grants |= {Path("/dev/shm"): _BY_NAME, Path.home() / ".nccl.conf": _READ}
     return {path.absolute(): access for path, access in (grants | {scratch: _ALL}).items() if os.path.exists(path)}  # noqa: PTH110
+
+
+@functools.cache
+def _system(program: Path, search_path: str | None) -> list[Path]:
+    tools = [
+        program,
+        *(Path(path) for name in ("gcc", "g++", "as", "ld") if (path := shutil.which(name, path=search_path))),
+    ]
+    prefixes = {Path("/"), Path("/usr"), Path("/usr/local")}
+    prefixes |= {path.parents[1] for tool in tools for path in (tool, tool.resolve()) if path.parent.name == "bin"}
+    return [*tools, *_found(_FOR_ALL), *(path for prefix in prefixes for path in installation(prefix))]
 
 
 def _found(patterns: tuple[str, ...]) -> list[Path]:
