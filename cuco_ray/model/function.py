@@ -15,19 +15,26 @@ class Value(Record):
     size      an integer expression over the dimensions, `rank` and `ranks`
     varying   nothing: a constant that differs between shapes or ranks, as `example_inputs` gives it
     group     nothing: the process group
+    by_rank   nothing: an argument whose form differs between ranks. `keys` has a condition for each of `items`
     """
 
-    kind: Literal["tensor", "constant", "size", "varying", "group", "tuple", "list", "dict"]
+    kind: Literal["tensor", "constant", "size", "varying", "group", "by_rank", "tuple", "list", "dict"]
     text: str = ""
     items: tuple["Value", ...] = ()  # of a tuple, list or dict
     keys: tuple[str, ...] = ()  # of a dict
 
     def leaves(self) -> Iterator["Value"]:
-        if self.kind in ("tuple", "list", "dict"):
+        if self.kind in ("by_rank", "tuple", "list", "dict"):
             for item in self.items:
                 yield from item.leaves()
         else:
             yield self
+
+    def at(self, names: Mapping[str, int]) -> "Value":
+        """Its form on one rank. `names` has the dimensions, `rank` and `ranks`."""
+        if self.kind != "by_rank":
+            return self
+        return next(item for key, item in zip(self.keys, self.items, strict=True) if expression.evaluate(key, names))
 
 
 class Function(Record):
@@ -37,6 +44,11 @@ class Function(Record):
     modules: dict[str, str] = {}  # path: source, of the files beside it that it imports
     parameters: dict[str, Value] = {}  # all of them, in order, with those that keep their default
     results: dict[str, Value] = {}  # a condition over the dimensions, `rank` and `ranks`: what is returned there
+
+    def arguments(self, names: Mapping[str, int]) -> Value:
+        """One rank's, as a dict. `names` has the dimensions, `rank` and `ranks`."""
+        items = tuple(value.at(names) for value in self.parameters.values())
+        return Value(kind="dict", items=items, keys=tuple(self.parameters))
 
     def result(self, names: Mapping[str, int]) -> Value:
         """`names` has the dimensions, `rank` and `ranks`."""

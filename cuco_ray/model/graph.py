@@ -29,15 +29,16 @@ class View(Record):
 
 
 class Term(Record):
-    """One value of a loop's body. `args` are the positions of earlier terms.
+    """One value of a loop's body. `args` are the positions of the earlier terms that it uses.
 
-    const   `text` is a number
-    size    `text` is an expression, which may use the loop's axes
-    load    buffer[text], plus args[0] if there is one. It gives 0, and reads nothing, unless all of `masks` hold
+    const   `text` is a number, or arithmetic on the dimensions as C writes it
+    size    `text` is an expression
+    load    buffer[text]. It gives 0, and reads nothing, unless all of `masks` hold
     reduce  args[0] over the loop's last axis, by `text`: sum, prod, max or min
     cast    args[0], rounded to `dtype`
 
-    Any other op is element-wise. Floats narrower than 32 bits are carried as float32, and rounded by a cast or a store.
+    Any other op is element-wise, and floats narrower than 32 bits are only moved and cast. An expression may use the
+    loop's axes, and `_t5` for the value of term 5: that is indexing by data.
     """
 
     op: str
@@ -49,14 +50,12 @@ class Term(Record):
 
 
 class Store(Record):
-    """buffer[index + the term `shift`] = the term `value`, where the term `only_if` holds."""
+    """buffer[index] = the term `value`."""
 
     buffer: str
     index: str
     value: int
-    shift: int | None = None  # the part of the index that depends on data
-    only_if: int | None = None
-    combine: Literal["", "sum", "max", "min"] = ""  # with what is there, atomically
+    adds: bool = False  # to what is there, atomically
     per_row: bool = False  # once for each row, not for each element
 
 
@@ -81,7 +80,7 @@ class Loop(_Node):
 
     @property
     def reads(self) -> set[str]:
-        return {term.buffer for term in self.terms if term.buffer} | {s.buffer for s in self.stores if s.combine}
+        return {term.buffer for term in self.terms if term.buffer} | {s.buffer for s in self.stores if s.adds}
 
     @property
     def writes(self) -> set[str]:
@@ -108,14 +107,15 @@ class Product(_OnViews):
 
 
 class Attention(_OnViews):
-    """softmax(q k^T / sqrt(dim)) v. The inputs are q, k and v, and all views are [batch, heads, length, dim]."""
+    """softmax(q k^T * scale) v. The inputs are q, k and v, and all views are [batch, heads, length, dim]."""
 
     kind: Literal["attention"] = "attention"
     causal: bool = False
+    scale: str = ""  # as a const term's text; 1 / sqrt(dim) if empty
 
 
 class Scan(_OnViews):
-    """Running sums or products along the last axis of [outer, inner, length] views."""
+    """Running sums or products along the last axis of dense [rows, length] views."""
 
     kind: Literal["scan"] = "scan"
     by: Literal["sum", "prod"] = "sum"
