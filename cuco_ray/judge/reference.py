@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from cuco_ray.errors import CucoError, InputError
+from cuco_ray.judge.pytorch import require_torch
 from cuco_ray.model.workload import Workload
 
 _FILE = "reference.py"
@@ -14,6 +15,12 @@ class Reference:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload.name
         self._names: dict[str, Any] = {"__name__": "reference"}
+        if workload.function:
+            require_torch()
+            from cuco_ray.judge.pytorch.reference import FunctionReference
+
+            own = FunctionReference(workload)
+            self._names |= {"reference": own.reference, "make_inputs": own.make_inputs, "AS_MADE": own.as_made}
         if workload.reference is not None:
             text = workload.reference
             self.guarded(lambda: exec(compile(text, _FILE, "exec"), self._names))

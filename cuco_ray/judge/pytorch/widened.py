@@ -1,0 +1,131 @@
+"""Runs the user's function in its own types and in float64 at once. The difference is its own rounding error."""
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cuco_ray.judge.pytorch.devices import Placed, cuda_imitated
+from cuco_ray.judge.pytorch.group import RankMode
+from cuco_ray.judge.pytorch.script import Script, leaves, mapped
+from cuco_ray.judge.pytorch.world import Rank, World
+
+aten = torch.ops.aten
+
+
+def _wider(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The same view of its storage's shadow. The shadow starts as a copy, and then follows every operation."""
+    if tensor.layout != torch.strided:
+        return tensor.to(_wider(tensor.dtype))
+    storage: Any = tensor.untyped_storage()
+    if not hasattr(storage, "shadow"):
+        whole = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
+        storage.shadow, storage.shadowed = whole.to(_wider(tensor.dtype), copy=True), tensor.dtype
+    if storage.shadowed != tensor.dtype:  # a view of the bits, which may also be written
+        del storage.shadow
+        return tensor.detach().to(_wider(tensor.dtype), copy=True)
+    return storage.shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+class _Widened(RankMode):
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (plainer := _PLAINER.get(func)) and (result := plainer(self, *args, **kwargs)) is not None:
+            return result
+        if func.is_view or torch.Tag.inplace_view in func.tags or func is aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        if func.overloadpacket in (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided):
+            return func(*args, **kwargs).zero_()
+        wide_args, wide_kwargs = mapped(_widened, (args, kwargs), (Tensor, torch.dtype))
+        results = func(*args, **kwargs)
+        try:
+            wide_results = func(*wide_args, **wide_kwargs)
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):  # it takes no float64
+            wide_results = None
+            written = [arg for arg, spec in zip(args, func._schema.arguments, strict=False) if spec.is_write]
+            for _, tensor in leaves(written):
+                with contextlib.suppress(AttributeError):
+                    del tensor.untyped_storage().shadow
+        if not func._schema.is_mutable:
+            for (_, result), (_, widened) in zip(leaves(results), leaves(wide_results), strict=False):
+                _attach(result, widened)
+        return results
+
+
+def _widened(value: Tensor | torch.dtype) -> Tensor | torch.dtype:
+    return wide(value) if isinstance(value, Tensor) else _wider(value)
+
+
+def _attach(result: Any, widened: Any) -> None:
+    dense = all(isinstance(each, Tensor) and each.layout == torch.strided for each in (result, widened))
+    if not dense or result.shape != widened.shape or hasattr(storage := result.untyped_storage(), "shadow"):
+        return
+    storage.shadow = widened.new_empty(storage.nbytes() // result.itemsize, dtype=_wider(result.dtype))
+    storage.shadowed = result.dtype
+    wide(result).copy_(widened)
+
+
+# Where PyTorch's result differs between devices or between eager and compiled code, these choose one that it allows.
+
+
+def _topk(mode: RankMode, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    with mode:
+        return tuple(each.narrow(dim, 0, k).contiguous() for each in _sort(mode, x, dim, largest))
+
+
+def _sort(mode: RankMode, x: Tensor, dim: int = -1, descending: bool = False) -> Any:
+    return mode.operate(aten.sort.stable, (x,), {"stable": True, "dim": dim, "descending": descending})
+
+
+def _addmm(mode: RankMode, bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    with mode:
+        return None if beta == 0 else torch.add(bias if beta == 1 else beta * bias, a @ b, alpha=alpha)
+
+
+def _divide(mode: RankMode, x: Tensor, divisor: Any) -> Any:
+    """CUDA would multiply by the reciprocal."""
+    if isinstance(divisor, Tensor) or not x.is_cuda or x.dtype != torch.float32:
+        return None
+    with mode:
+        return x / torch.full((), divisor, dtype=x.dtype, device=x.device)
+
+
+_PLAINER: dict[Any, Any] = {
+    aten.topk.default: _topk,
+    aten.sort.default: _sort,
+    aten.addmm.default: _addmm,
+    aten.div.Tensor: _divide,
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One rank's step. `wide` gives any of its tensors in float64."""
+
+    arguments: dict[str, Any]  # as the step left them
+    result: Any
+
+
+def run_widened(script: Script, arguments: Sequence[inspect.BoundArguments], device: torch.device) -> list[Outcome]:
+    """The arguments are updated as the function does. Raises InputError."""
+    world = World(len(arguments))
+
+    def body(member: Rank) -> Outcome:
+        bound = arguments[member.rank]
+        kept = mapped(lambda tensor: tensor, dict(bound.arguments))  # the step may change its lists
+        with Placed(device), _Widened():
+            result = script.step(*bound.args, **bound.kwargs)
+            member.finish()
+        return Outcome(kept, result)
+
+    # Only the plain form of attention takes float64.
+    with script.running(), cuda_imitated(device), sdpa_kernel(SDPBackend.MATH):
+        return world.run([Rank(world, rank) for rank in range(world.ranks)], body)
