@@ -1,0 +1,114 @@
+"""Writes operators in terms of the few that are lowered, where PyTorch's own decompositions would not do."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _split(x: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tensor]:
+    length = x.shape[dim]
+    if isinstance(sizes, int):
+        sizes = [min(sizes, length - start) for start in range(0, length, sizes or 1)] or [0]
+    if sum(sizes) != length:
+        raise ValueError(f"the parts of a split add up to {sum(sizes)}, and the tensor has {length}")
+    return [aten.slice(x, dim, start := sum(sizes[:part]), start + size) for part, size in enumerate(sizes)]
+
+
+def _transpose(x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    order = list(range(x.ndim))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return x.permute(order)
+
+
+def _best(values: Callable[..., Tensor], positions: Callable[..., Tensor], pairwise: Callable[..., Tensor]) -> Any:
+    def best(x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, Tensor):
+            return pairwise(x, dim)
+        return values(x) if dim is None else (values(x, dim, keepdim), positions(x, dim, keepdim))
+
+    return best
+
+
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    wide = x if x.dtype == torch.float64 else x.float()
+    mean = wide.mean(dim, keepdim=True)
+    squares = ((wide - mean) ** 2).sum(dim, keepdim=keepdim)
+    variance = squares / (x.numel() // max(mean.numel(), 1) - (1 if correction is None else correction))
+    return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
+
+
+def _add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """PyTorch's own would multiply in float32."""
+    return (a @ b) * alpha if beta == 0 else torch.add(bias if beta == 1 else beta * bias, a @ b, alpha=alpha)
+
+
+def _masked(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """x[mask] = value keeps every shape."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].dtype != torch.bool or values.numel() != 1:
+        return NotImplemented
+    dim, mask = given[0]
+    value = values.reshape(()).to(x.dtype)
+    mask = mask.reshape(*mask.shape, *[1] * (x.ndim - dim - mask.ndim))
+    return torch.where(mask, x + value if accumulate else value, x)
+
+
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """The reference finds out if a value reaches `minlength`."""
+    if not minlength:
+        return NotImplemented
+    counts = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
+    counts = counts if weights is None or counts.dtype == torch.float32 else counts.double()
+    return counts.new_zeros(minlength).index_add(0, x, counts)
+
+
+def _overwritten(x: Tensor, part: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
+    part(result := x.clone()).copy_(source)
+    return result
+
+
+def _scaled_product(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Any = None, _: Any = None, dtype: Any = None, *__: Any
+) -> Tensor:
+    product = (a.bfloat16() @ b.bfloat16()).float() * a_scale * b_scale
+    return (product if bias is None else product + bias).to(dtype or a.dtype)
+
+
+def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Any:
+    if padding >= 0 or by_frequency:
+        return NotImplemented
+    return grad.new_zeros(rows, grad.shape[-1]).index_add(0, indices.flatten(), grad.reshape(indices.numel(), -1))
+
+
+# Each may give NotImplemented.
+SIMPLER: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), _split),
+    "unbind": lambda x, dim=0: [x.select(dim, position) for position in range(x.shape[dim])],
+    "t": _transpose,
+    "transpose": _transpose,
+    "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
+    "max": _best(torch.amax, torch.argmax, torch.maximum),
+    "min": _best(torch.amin, torch.argmin, torch.minimum),
+    "var_mean": _var_mean,
+    "var": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
+    "std": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0].sqrt(),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
+    "mv": lambda a, b: (a @ b[:, None])[:, 0],
+    "dot": lambda a, b: (a.float() * b.float()).sum().to(a.dtype) if a.itemsize == 2 else (a * b).sum(),
+    "_scaled_mm": _scaled_product,
+    "embedding": lambda weight, indices, *_: weight[indices],
+    "embedding_dense_backward": _embedding_backward,
+    "index_put": _masked,
+    "_index_put_impl": lambda x, indices, values, accumulate=False, *_: aten.index_put(x, indices, values, accumulate),
+    "bincount": _bincount,
+    "slice_scatter": lambda x, source, *where: _overwritten(x, lambda y: aten.slice(y, *where), source),
+    "select_scatter": lambda x, source, *where: _overwritten(x, lambda y: y.select(*where), source),
+    "_safe_softmax": lambda x, dim, dtype=None: x.softmax(dim, dtype).nan_to_num(0),
+    "isinf": lambda x: x.abs() == math.inf,
+}

@@ -1,0 +1,236 @@
+"""Traces the user's step on all ranks at one set of sizes, on the CPU and with no data."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cuco_ray.frontends.torch.operations import FUSED_HEAD_DIMS, GroupSlot, Path, Sample, Slot, Trace
+from cuco_ray.frontends.torch.recording import Recorder, Traced, dtype_name, without_unused
+from cuco_ray.judge.pytorch.calls import Call, outcome, share_sizes
+from cuco_ray.judge.pytorch.devices import Placed, cuda_imitated
+from cuco_ray.judge.pytorch.drawing import seeded
+from cuco_ray.judge.pytorch.group import Work
+from cuco_ray.judge.pytorch.script import Script, Unsupported, leaves, mapped
+from cuco_ray.judge.pytorch.world import Rank, World
+
+CPU = torch.device("cpu")
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.distributed.ReduceOp.RedOpType)
+
+
+class _TracedRank(Rank):
+    """Records its calls. Values that depend on no input, such as sizes, are exchanged for real."""
+
+    def __init__(self, world: World, rank: int, recorder: Recorder) -> None:
+        super().__init__(world, rank)
+        self.recorder = recorder
+
+    def call(self, call: Call) -> Work:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            sides = [[self.recorder.adopted(x) for x in side] for side in (call.inputs, call.outputs)]
+            call = dataclasses.replace(call, inputs=sides[0], outputs=sides[1])
+            if call.op == "send":
+                self.recorder.record("dist.send", (call.inputs[0], call.peer))
+                super().call(call)
+                return Work(lambda: self._awaited(False))
+            if call.op == "recv":
+                call = dataclasses.replace(call, inputs=[self._arrival(call.outputs[0], call.peer)])
+            return super().call(call)
+
+    def _awaited(self, received: bool) -> None:
+        self.recorder.record("dist.wait", (received,))
+
+    def _arrival(self, like: Tensor, peer: int) -> Traced:
+        return self.recorder.record("dist.recv", (peer,), [torch.empty(like.shape, dtype=like.dtype, device="meta")])[0]
+
+    def snapshot(self, tensor: Any) -> Tensor:
+        snapshot = tensor.known.clone() if tensor.root.known else tensor.meta.detach()
+        snapshot.traced = tensor
+        return snapshot
+
+    def deliver(self, call: Call, calls: Sequence[Call]) -> None:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            inputs = [snapshot.traced for snapshot in call.inputs]
+            if call.op == "recv":
+                self._awaited(True)
+                self.recorder.record("copy_", (call.outputs[0], inputs[0]))
+            elif call.op != "barrier":  # stream order makes a barrier needless
+                self._record(dataclasses.replace(call, inputs=inputs), calls)
+            known = not any(x.is_meta for each in calls for x in each.inputs)
+            values = outcome(call, calls, self.rank) if known else [None] * len(call.outputs)
+            for output, new in zip(call.outputs, values, strict=False):
+                self.recorder.overwrite(output, None if new is None else new.reshape(output.shape))
+
+    def _record(self, call: Call, calls: Sequence[Call]) -> None:
+        lists = [side for each in calls for side in (each.inputs, each.outputs) if len(side) > 1]
+        sizes = (
+            {size for each in calls for size in share_sizes(each.inputs, self.ranks)} if call.op == "all_to_all" else ()
+        )
+        if len(sizes) <= 1 and all(x.shape == side[0].shape for side in lists for x in side):
+            details = (call.inputs, call.outputs, call.reduction, call.peer, call.background)
+            self.recorder.record(f"dist.{call.op}", details)
+            return
+        if call.op not in ("all_to_all", "all_gather"):
+            raise Unsupported(f"gives {call.op} shares of different shapes. Pad them to one.")
+        sent = self._shares(call.inputs) if call.op == "all_to_all" else list(call.inputs) * self.ranks
+        arrivals = []
+        for peer, (mine, theirs) in enumerate(zip(sent, self._shares(call.outputs), strict=True)):
+            if mine.numel():
+                self.recorder.record("dist.send", (mine, peer))
+            if theirs.numel():
+                arrivals.append((theirs, self._arrival(theirs, peer)))
+        self._awaited(True)
+        for arrival in arrivals:
+            self.recorder.record("copy_", arrival)
+
+    def _shares(self, side: Sequence[Tensor]) -> Sequence[Tensor]:
+        if len(side) > 1:
+            return side
+        return self.recorder.operate(torch.ops.aten.split.Tensor, (side[0], len(side[0]) // self.ranks), {})
+
+
+class _Attending(Placed):
+    """Keeps attention in one piece where a kernel for it exists. `fused` has that choice for each line."""
+
+    def __init__(self, script: Script, recorder: Recorder, fused: dict[int, bool]) -> None:
+        super().__init__(CPU)
+        self._script, self._recorder, self._fused = script, recorder, fused
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__:
+            raise Unsupported("assigns to a tensor's `data`. Use `.data.copy_(...)`, or return the new tensor.")
+        tensors = [x for _, x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if func is F.scaled_dot_product_attention and not (
+            torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        ):
+            return self._attention(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if dropout_p:
+            raise Unsupported("has dropout, which no kernel can repeat. Set dropout_p=0.")
+        dim, usual = query.shape[-1], query.shape[-1] ** -0.5
+        fits = query.dtype == torch.bfloat16 and attn_mask is None and (scale is None or scale > 0)
+        fits = fits and query.ndim == key.ndim >= 3 and key.shape == value.shape and key.shape[:-3] == query.shape[:-3]
+        fits = fits and query.shape[-3] % key.shape[-3] == 0
+        if self._fused.setdefault(self._script.current_line(), fits and dim in FUSED_HEAD_DIMS) and fits:
+            q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+            return self._made("attention", (q, k, v, is_causal, scale and float(scale)), q.shape, q.dtype).reshape(
+                query.shape
+            )
+
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
+        q, k = (x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) for x in (query, key))
+        wide = torch.promote_types(q.dtype, torch.float32)
+        scores = self._made("bmm", (q, k.mT), (*q.shape[:2], k.shape[1]), wide) * (usual if scale is None else scale)
+        scores = scores.reshape(*batch, *scores.shape[1:])
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril() if is_causal else attn_mask
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        weights = scores.softmax(-1)
+        return (weights if attn_mask is None else weights.nan_to_num(0)).to(value.dtype) @ value
+
+    def _made(self, name: str, args: tuple[Any, ...], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        with torch._C._DisableTorchDispatch():
+            return self._recorder.record(name, args, [torch.empty(shape, dtype=dtype, device="meta")])[0]
+
+
+class Tracer:
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self._fused: dict[int, bool] = {}
+        self._inputs_need_data = False
+
+    def __call__(self, dims: Mapping[str, int]) -> Sample:
+        """Raises InputError."""
+        world = World(dims["ranks"])
+        members = [_TracedRank(world, rank, Recorder(self.script)) for rank in range(world.ranks)]
+        with self.script.running(), cuda_imitated(CPU), sdpa_kernel(SDPBackend.MATH):
+            return Sample(dict(dims), world.run(members, lambda member: self._trace(member, dims)))
+
+    def arguments(self, rank: int, dims: Mapping[str, int], group: object) -> inspect.BoundArguments:
+        """Their tensors have no data, unless example_inputs cannot do without."""
+        if not self._inputs_need_data:
+            sketch = Recorder(self.script)
+            sketch.strict = False
+            try:
+                with seeded(0, rank), Placed(CPU), sketch:
+                    return self.script.arguments(rank, dims, group)
+            except Unsupported:
+                self._inputs_need_data = True
+        with seeded(0, rank), Placed(CPU):
+            return self.script.arguments(rank, dims, group)
+
+    def _trace(self, member: _TracedRank, dims: Mapping[str, int]) -> Trace:
+        recorder, bound = member.recorder, self.arguments(member.rank, dims, member.world.group)
+        paths = (("argument", *path) for path, leaf in leaves(bound.arguments) if isinstance(leaf, Tensor))
+        inputs: dict[Path, Traced] = {}
+
+        def traced(x: Tensor) -> Tensor:
+            meta = torch.empty(slot_of(x).shape, dtype=x.dtype, device="meta")
+            path = next(paths)
+            inputs[path] = recorder.record("input", (path,), [meta])[0]
+            return inputs[path].requires_grad_(x.requires_grad)
+
+        check_constants(bound.arguments, member.world.group)
+        bound.arguments.update(mapped(traced, dict(bound.arguments)))
+        arguments = mapped(lambda x: x, dict(bound.arguments))  # the step may change its lists
+        with _Attending(self.script, recorder, self._fused), recorder:
+            result = self.script.step(*bound.args, **bound.kwargs)
+            member.finish()
+        result = mapped(recorder.adopted, result)
+        check_constants({"the result": result}, None)
+
+        def argument_behind(x: Any) -> Path | None:
+            same = (at for at, given in inputs.items() if given.root is x.root and given.dtype == x.dtype)
+            return next((at for at in same if inputs[at].shape == x.shape and x.is_contiguous()), None)
+
+        for path, leaf in leaves(result):
+            if isinstance(leaf, Tensor) and leaf.numel() and not argument_behind(leaf):
+                recorder.record("output", (("result", *path), leaf))
+        for path, given in inputs.items():
+            if given.root.written:
+                recorder.record("output", (path, given))
+        return Trace(
+            without_unused(recorder.operations),
+            slots(arguments, member.world.group, lambda x: {"written": x.root.written}),
+            slots(result, None, lambda x: {"argument": argument_behind(x)}),
+        )
+
+
+def slot_of(x: Tensor, **facts: Any) -> Slot:
+    if x.layout != torch.strided:
+        raise Unsupported("takes or returns a sparse tensor. Pass its indices and values, and use index_add.")
+    return Slot(dtype_name(x.dtype), tuple(x.shape), **facts)
+
+
+def slots(value: Any, group: object, facts: Any) -> Any:
+    value = mapped(lambda x: slot_of(x, **facts(x)), value)
+    return mapped(lambda _: GroupSlot, value, type(group)) if group else value
+
+
+def check_constants(named: Mapping[str, Any], group: object) -> None:
+    for path, leaf in leaves(dict(named)):
+        if leaf is not group and not isinstance(leaf, (Tensor, *_CONSTANTS)):
+            raise TypeError(
+                f"{path[0]} holds a {type(leaf).__name__}, and a step has only tensors and Python constants. "
+                "For a module, pass its weights and call torch.nn.functional."
+            )
