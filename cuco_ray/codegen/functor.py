@@ -148,17 +148,15 @@ class _Writer:
             last=last,
         )
         own = [self.pointers[name] for name in used] + [name for _, name in self.fields.values()]
-        always = all(not (self.domain.values(size) % self.lanes.count).any() for size in self.lanes.multiples)
+        multiples = sorted({on_host(size, self.dims) for size in self.lanes.multiples if self.lanes.count > 1})
         return Functor(
             members=members,
             buffers=tuple(used),
             sizes=tuple(self.fields),
             extents=tuple(on_host(extent, self.dims) for extent in self.outer or [ONE]),
             columns=on_host(self.extents[-1], self.dims) if self.together else None,
-            lanes=(self.lanes.count,) if always else (self.lanes.count, 1),
-            multiples=tuple(
-                sorted({on_host(size, self.dims) for size in self.lanes.multiples if self.lanes.count > 1})
-            ),
+            lanes=(self.lanes.count, 1) if multiples else (self.lanes.count,),
+            multiples=tuple(multiples),
             pattern=re.sub(r"\w+", lambda word: f"@{own.index(word[0])}" if word[0] in own else word[0], members),
         )
 

@@ -8,8 +8,17 @@ from cuco_ray.errors import InputError
 from cuco_ray.frontends.torch.source import read_function
 from cuco_ray.judge.pytorch import require_torch
 from cuco_ray.model.function import Function
+from cuco_ray.model.workload import Workload
 
 MAX_RANKS = 64
+
+
+class Unlowerable(InputError):
+    """No baseline can be generated for the step, but a model could write one."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}\nOr let a model write the baseline: give --llm to `run` or `transform`.")
+        self.problem = problem
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,13 @@ def translate(path: Path, name: str = "step", ranks: int | None = None) -> Trans
     function = read_function(path, name)
     require_torch()
     return _translate(function.model_dump_json(), path.parent, ranks)
+
+
+def without_baseline(path: Path, name: str = "step", ranks: int | None = None) -> Workload:
+    """The workload of a step that is Unlowerable. Raises InputError."""
+    from cuco_ray.frontends.torch.translation import outline_function
+
+    return outline_function(read_function(path, name), path.parent, ranks)
 
 
 @lru_cache(maxsize=8)

@@ -94,7 +94,8 @@ def _with_tolerances(script: Script, workload: Workload) -> dict[str, OutputSpec
         for name, (own, precise) in (item for each in pairs for item in each.items()):
             if not torch.equal(own.double().nan_to_num(), precise.double().nan_to_num()):
                 exact.discard(name)
-            if name in alike and not torch.equal(precise.nan_to_num(), pairs[0][name][1].nan_to_num()):
+            theirs = zip((own, precise), pairs[0].get(name, ()), strict=False)
+            if not (precise.nan_to_num().any() and all(torch.equal(a.double(), b.double()) for a, b in theirs)):
                 alike.discard(name)
 
     nodes = (

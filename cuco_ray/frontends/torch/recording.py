@@ -14,7 +14,7 @@ from cuco_ray.frontends.torch.lowering import LOWERINGS
 from cuco_ray.frontends.torch.operations import Operation, Ref
 from cuco_ray.frontends.torch.simpler import SIMPLER
 from cuco_ray.judge.pytorch.group import RankMode
-from cuco_ray.judge.pytorch.script import Script, Unsupported, leaves, mapped
+from cuco_ray.judge.pytorch.script import Script, Unrunnable, Unsupported, leaves, mapped
 from cuco_ray.model.dtypes import ITEM_SIZES
 
 MAX_OPERATIONS = 5000  # of one rank
@@ -56,7 +56,7 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:
-        raise Unsupported("keeps a tensor from one call for the next. Pass all state as arguments.")
+        raise Unrunnable("keeps a tensor from one call for the next. Pass all state as arguments.")
 
     def values_(self) -> Tensor:
         if not self.root.known or self.known is None:
@@ -157,7 +157,7 @@ class Recorder(RankMode):
         if not self.strict:
             return self.record("empty", (), [meta], reals=[tensor.detach().clone()])[0]
         if tensor.numel() > MAX_LITERAL or (self._script.has_random_globals and not literal):
-            raise Unsupported(
+            raise Unrunnable(
                 f"uses a tensor of shape {tuple(tensor.shape)} that is none of its arguments. Make it a parameter, "
                 "and return it from example_inputs."
             )
@@ -184,7 +184,7 @@ class Recorder(RankMode):
 
     def _random(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.strict:
-            raise Unsupported("draws random numbers, which no kernel can repeat. Draw them in example_inputs.")
+            raise Unrunnable("draws random numbers, which no kernel can repeat. Draw them in example_inputs.")
         if func._schema.is_mutable:
             args[0].root.known = False
             return args[0]

@@ -17,7 +17,7 @@ from cuco_ray.judge.pytorch.calls import Call, outcome, share_sizes
 from cuco_ray.judge.pytorch.devices import Placed, cuda_imitated
 from cuco_ray.judge.pytorch.drawing import seeded
 from cuco_ray.judge.pytorch.group import Work
-from cuco_ray.judge.pytorch.script import Script, Unsupported, leaves, mapped
+from cuco_ray.judge.pytorch.script import Script, Unrunnable, Unsupported, leaves, mapped
 from cuco_ray.judge.pytorch.world import Rank, World
 
 CPU = torch.device("cpu")
@@ -124,7 +124,7 @@ class _Attending(Placed):
         enable_gqa: bool = False,
     ) -> Tensor:
         if dropout_p:
-            raise Unsupported("has dropout, which no kernel can repeat. Set dropout_p=0.")
+            raise Unrunnable("has dropout, which no kernel can repeat. Set dropout_p=0.")
         dim, usual = query.shape[-1], query.shape[-1] ** -0.5
         fits = query.dtype == torch.bfloat16 and attn_mask is None and (scale is None or scale > 0)
         fits = fits and query.ndim == key.ndim >= 3 and key.shape == value.shape and key.shape[:-3] == query.shape[:-3]
@@ -218,7 +218,9 @@ class Tracer:
 
 def slot_of(x: Tensor, **facts: Any) -> Slot:
     if x.layout != torch.strided:
-        raise Unsupported("takes or returns a sparse tensor. Pass its indices and values, and use index_add.")
+        raise Unrunnable("takes or returns a sparse tensor. Pass its indices and values, and use index_add.")
+    if x.is_complex():
+        raise Unrunnable("takes or returns a complex tensor. Pass torch.view_as_real of it.")
     return Slot(dtype_name(x.dtype), tuple(x.shape), **facts)
 
 
@@ -230,7 +232,7 @@ def slots(value: Any, group: object, facts: Any) -> Any:
 def check_constants(named: Mapping[str, Any], group: object) -> None:
     for path, leaf in leaves(dict(named)):
         if leaf is not group and not isinstance(leaf, (Tensor, *_CONSTANTS)):
-            raise TypeError(
+            raise Unrunnable(
                 f"{path[0]} holds a {type(leaf).__name__}, and a step has only tensors and Python constants. "
                 "For a module, pass its weights and call torch.nn.functional."
             )

@@ -1,6 +1,7 @@
 """From the user's function to the files of a workload."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,25 +9,28 @@ from pathlib import Path
 
 from cuco_ray.codegen.baseline import baseline_source
 from cuco_ray.errors import InputError
-from cuco_ray.frontends.torch import Translation
+from cuco_ray.frontends.torch import Translation, Unlowerable
 from cuco_ray.frontends.torch.fitting import Unfit
 from cuco_ray.frontends.torch.lowering import lower
 from cuco_ray.frontends.torch.manifest import declared, manifest_text, workload_of
+from cuco_ray.frontends.torch.observing import Observer
 from cuco_ray.frontends.torch.operations import Sample, Unlowered
 from cuco_ray.frontends.torch.signature import Signature
 from cuco_ray.frontends.torch.source import Text
 from cuco_ray.frontends.torch.stored import trace_text
-from cuco_ray.frontends.torch.survey import Plan, Survey, given_shapes
+from cuco_ray.frontends.torch.survey import Plan, Survey, given_shapes, largest
 from cuco_ray.frontends.torch.tracing import Tracer
 from cuco_ray.frontends.torch.variants import Symbolic, generalize
-from cuco_ray.judge.pytorch.script import Script
+from cuco_ray.judge.pytorch.script import Script, Unrunnable, Unsupported
 from cuco_ray.model.function import Function
 from cuco_ray.model.graph import StepGraph
+from cuco_ray.model.size import Size
 from cuco_ray.model.source import MAX_SOURCE_BYTES
-from cuco_ray.model.workload import Workload
+from cuco_ray.model.workload import Range, Workload
 
 USUAL_RANKS = (2, 4)
 _RANGE_TRIES = 5
+_TRITON = "launches a Triton kernel, which cannot be traced. Write it with PyTorch's operations."
 
 
 @dataclass(frozen=True)
@@ -37,24 +41,53 @@ class _Fit:
 
 
 def translate_function(function: Function, folder: Path, ranks: int | None) -> Translation:
-    script, text = Script(function, folder), Text(function)
-    survey = Survey(script, Tracer(script), given_shapes(script))
-    fit = _best_fit(script, survey, (ranks,) if ranks else USUAL_RANKS)
+    text, counts = Text(function), (ranks,) if ranks else USUAL_RANKS
+    try:
+        script = Script(function, folder)
+        fit = _best_fit(script, Survey(script, Tracer(script), given_shapes(script)), counts)
+    except InputError as error:
+        if text.triton_launch and not isinstance(error.__cause__, Unrunnable):
+            raise Unlowerable(f"{folder / function.file}:{text.triton_launch}: {_TRITON}") from None
+        if type(error.__cause__) is Unsupported:
+            raise Unlowerable(str(error)) from error.__cause__
+        raise
     tensors = fit.signature.inputs | fit.signature.outputs
     try:
-        variants = tuple(
-            lower(each.operations, each.domain, each.when, tensors, text.variables) for each in fit.variants
-        )
+        variants = tuple(lower(one.operations, one.domain, one.when, tensors, text.variables) for one in fit.variants)
     except Unlowered as error:
-        raise InputError(f"{script.place(error.line)}: {error}") from None
+        raise Unlowerable(f"{script.place(error.line)}: {error}") from None
     workload = workload_of(script, fit.plan, fit.signature, StepGraph(variants=variants))
     baseline = baseline_source(workload)
     if len(baseline.encode()) > MAX_SOURCE_BYTES * 7 // 8:  # the fast path adds to it
-        raise InputError(
+        raise Unlowerable(
             f"{script.place()}: its baseline would have {len(baseline) >> 10} KiB, and the limit is "
             f"{MAX_SOURCE_BYTES >> 10}. Split the step, or write its loops as operations on tensors."
         )
-    return Translation(files_of(workload.model_copy(update={"baseline": baseline})), _notes(fit.plan))
+    return Translation(files_of(workload.model_copy(update={"baseline": baseline})), _notes(fit.plan, counts))
+
+
+def outline_function(function: Function, folder: Path, ranks: int | None) -> Workload:
+    """It is run around a small shape only, and the formulas found there must give the inputs of the others."""
+    script = Script(function, folder)
+    observer, given, counts = Observer(script), given_shapes(script), (ranks,) if ranks else USUAL_RANKS
+    cheap = Survey(script, observer.inputs, given)
+    shapes = cheap.named(counts[:1] if "sim" in given else counts).shapes
+    fit = _best_fit(script, Survey(script, observer, dict.fromkeys(("default", "sim"), shapes["sim"])), counts)
+    shapes["sim"] = fit.plan.shapes["sim"]
+    for name, span in fit.plan.shapes["default"].items():
+        top = shapes["default"][name]
+        if isinstance(span, Range) and isinstance(top, int) and top > span.min and top % span.step == 0:
+            shapes["default"] = {**shapes["default"], name: span.model_copy(update={"max": top})}
+    for (name, shape), count in itertools.product(shapes.items(), fit.plan.counts):
+        dims = largest(shape)
+        for rank, trace in enumerate(cheap.required(name, dims, count).traces):
+            for each in trace.operations:
+                spec = fit.signature.inputs.get(fit.signature.names[count, rank].get(each.args[0], ""))
+                if spec is None or [Size.parse(text).evaluate(dims | {"ranks": count}) for text in spec.shape] != list(
+                    each.outs[0][1]
+                ):
+                    raise _unfit(script)
+    return workload_of(script, dataclasses.replace(fit.plan, shapes=shapes), fit.signature, None)
 
 
 def files_of(workload: Workload) -> dict[str, str]:
@@ -85,6 +118,8 @@ def _best_fit(script: Script, survey: Survey, counts: Sequence[int]) -> _Fit:
         try:
             named = survey.named(some)
         except InputError as error:
+            if isinstance(error.__cause__, Unsupported):
+                raise
             errors.append(error)
             continue
         if fit := fitted(survey.widened(named)) or fitted(named):
@@ -108,8 +143,10 @@ def _unfit(script: Script) -> InputError:
     )
 
 
-def _notes(plan: Plan) -> list[str]:
+def _notes(plan: Plan, counts: Sequence[int]) -> list[str]:
     notes = []
+    if len(plan.counts) < len(counts):
+        notes.append(f"The workload is for {plan.counts[0]} ranks only. For another number, give --ranks.")
     first = next(iter(plan.shapes["default"]), None)
     if first and first not in plan.ranged:
         notes.append(f"{first} does not vary: at other sizes the step fails, or takes another way through its code.")

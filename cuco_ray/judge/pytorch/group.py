@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from cuco_ray.judge.pytorch.calls import Call
-from cuco_ray.judge.pytorch.script import Unsupported
+from cuco_ray.judge.pytorch.script import Unrunnable
 
 here = threading.local()  # `member`, a world.Rank, and `state`
 
@@ -33,7 +33,7 @@ class Work:
 def _reduction(op: Any) -> str:
     name = op.lower() if isinstance(op, str) else getattr(op, "op", op).name.lower()
     if name not in _REDUCTIONS:
-        raise Unsupported(f"reduces by {name.upper()}. Use SUM, AVG, PRODUCT, MAX or MIN.")
+        raise Unrunnable(f"reduces by {name.upper()}. Use SUM, AVG, PRODUCT, MAX or MIN.")
     return _REDUCTIONS[name]
 
 
@@ -122,7 +122,7 @@ class Group(dist.ProcessGroup):
         return _call("recv", [], tensors, peer=peer)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
-        raise Unsupported("receives from any rank, which NCCL cannot. Give `src`.")
+        raise Unrunnable("receives from any rank, which NCCL cannot. Give `src`.")
 
     def barrier(self, opts: Any = None) -> Any:
         return _call("barrier", [], [])
@@ -164,7 +164,7 @@ def _functional(name: str, x: Any, *args: Any, out: Tensor | None = None) -> Any
             out = x.new_empty((sum(args[0]) if args[0] else len(x), *x.shape[1:]))
             _call("all_to_all", _shares(x, args[1]), _shares(out, args[0]))
         case _:
-            raise Unsupported(f"calls the functional collective {name}. Use its twin in torch.distributed.")
+            raise Unrunnable(f"calls the functional collective {name}. Use its twin in torch.distributed.")
     return out
 
 
@@ -173,7 +173,7 @@ class RankMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and importing Dynamo takes seconds
+        return False  # nothing is compiled here, and that wrapper would slow every operation
 
     # The base class also keeps flags for the whole process, which threads that take turns would leave wrong.
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """The inputs and the right outputs of a PyTorch workload, in the form of a reference.py."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +34,7 @@ class FunctionReference:
         self._script = script or script_of(workload.function)
         self.as_made = getattr(self._script.module, "AS_MADE", ())
         self._seed = 0
-        self._on_gpu = True  # until the user's code fails there
+        self._moved = False  # to the other device, since the user's code failed on the first
 
     def make_inputs(self, xp: ModuleType, rng: Any, rank: int, dims: Dims) -> dict[str, Array]:
         dims = {name: size for name, size in dims.items() if name != "edge"}
@@ -84,14 +85,17 @@ class FunctionReference:
         return pairs
 
     def _anywhere(self, xp: ModuleType, action: Any) -> Any:
-        """On the GPU that `xp` computes on, since the CPU would keep it waiting for seconds."""
-        if xp.__name__ == "cupy" and self._on_gpu and torch.cuda.is_available():
+        """On the GPU that `xp` computes on, since the CPU would keep it waiting. Some code runs on only one of them."""
+        if not torch.cuda.is_available():
+            return action(_CPU)
+        gpu = torch.device("cuda", xp.cuda.Device().id if xp.__name__ == "cupy" else 0)
+        first, second = (gpu, _CPU) if (xp.__name__ == "cupy") != self._moved else (_CPU, gpu)
+        with torch.cuda.device(gpu) if first is gpu else contextlib.nullcontext():
             try:
-                with torch.cuda.device(index := xp.cuda.Device().id):
-                    return action(torch.device("cuda", index))
+                return action(first)
             except InputError:
-                self._on_gpu = False
-        return action(_CPU)
+                result, self._moved = action(second), not self._moved
+                return result
 
     def _arguments(
         self, rank: int, dims: Dims, arrays: Mapping[str, Array], device: torch.device, factor: float
@@ -146,7 +150,7 @@ def _emptied(bound: inspect.BoundArguments) -> inspect.BoundArguments:
 def _array(xp: ModuleType, tensor: Tensor) -> Array:
     tensor = tensor.detach()
     tensor = (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).contiguous()
-    return xp.from_dlpack(tensor) if tensor.is_cuda else xp.asarray(tensor.numpy())
+    return xp.from_dlpack(tensor) if tensor.is_cuda and xp.__name__ == "cupy" else xp.asarray(tensor.cpu().numpy())
 
 
 def _error(own: Tensor, precise: Tensor) -> Tensor:

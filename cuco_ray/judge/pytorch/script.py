@@ -18,6 +18,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._dynamo  # PyTorch imports it late, and it must not see the stand-ins below
 
 from cuco_ray.errors import InputError
 from cuco_ray.model.function import Function
@@ -29,7 +30,11 @@ _ALONE = threading.RLock()  # sys.modules and PyTorch's generators belong to the
 
 
 class Unsupported(Exception):
-    """The function does what no baseline can be written for. The message says what, and the way forward."""
+    """The function does what no baseline can be generated for. The message says what, and the way forward."""
+
+
+class Unrunnable(Unsupported):
+    """Nor can it be a reference, so a model cannot help."""
 
 
 def script_of(function: Function) -> "Script":

@@ -1,6 +1,5 @@
 """Runs the user's function in its own types and in float64 at once. The difference is its own rounding error."""
 
-import contextlib
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,12 +51,20 @@ class _Widened(RankMode):
             wide_results = None
             written = [arg for arg, spec in zip(args, func._schema.arguments, strict=False) if spec.is_write]
             for _, tensor in leaves(written):
-                with contextlib.suppress(AttributeError):
-                    del tensor.untyped_storage().shadow
+                vars(tensor.untyped_storage()).pop("shadow", None)
         if not func._schema.is_mutable:
             for (_, result), (_, widened) in zip(leaves(results), leaves(wide_results), strict=False):
                 _attach(result, widened)
         return results
+
+
+class _Addressing(Placed):
+    """A kernel that is given a tensor's address may write it unseen, so its shadow is made afresh."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.data_ptr:
+            vars(args[0].untyped_storage()).pop("shadow", None)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _widened(value: Tensor | torch.dtype) -> Tensor | torch.dtype:
@@ -121,7 +128,7 @@ def run_widened(script: Script, arguments: Sequence[inspect.BoundArguments], dev
     def body(member: Rank) -> Outcome:
         bound = arguments[member.rank]
         kept = mapped(lambda tensor: tensor, dict(bound.arguments))  # the step may change its lists
-        with Placed(device), _Widened():
+        with _Addressing(device), _Widened():
             result = script.step(*bound.args, **bound.kwargs)
             member.finish()
         return Outcome(kept, result)

@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
+from torch.distributed import c10d_logger
 from torch.distributed import distributed_c10d as c10d
 
 from cuco_ray.judge.pytorch.calls import Call, check_agreement, outcome
 from cuco_ray.judge.pytorch.group import Group, Work, here
-from cuco_ray.judge.pytorch.script import Unsupported
+from cuco_ray.judge.pytorch.script import Unrunnable
 
 Result = TypeVar("Result")
 
@@ -86,11 +87,14 @@ class World:
     def run(self, members: Sequence[Rank], body: Callable[[Any], Result]) -> list[Result]:
         """Call body(member) for each, with torch.distributed as it would be there. Raises the first failure."""
         results: dict[int, Result] = {}
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def live(member: Rank) -> None:
             with self._turn, torch.autograd.set_multithreading_enabled(False):
                 here.member, here.state = member, _state(self.group)
                 try:
+                    if gpu is not None:  # each thread has its own current one
+                        torch.cuda.set_device(gpu)
                     results[member.rank] = body(member)
                 except BaseException as error:  # noqa: BLE001 - raised again below
                     self._failures.append(error)
@@ -156,7 +160,7 @@ class _ByThread:
 def _new_group(ranks: Sequence[int] | None = None, *_: Any, **__: Any) -> dist.ProcessGroup:
     group = here.state["default_pg"]
     if ranks is not None and sorted(ranks) != list(range(group.size())):
-        raise Unsupported(
+        raise Unrunnable(
             f"makes a second group, of ranks {list(ranks)}, and a step has one. Write a step for each group, and give "
             "that group's size as --ranks."
         )
@@ -168,6 +172,7 @@ def _installed() -> Iterator[None]:
     with (
         mock.patch.object(c10d, "_world", _ByThread(c10d._world)),
         mock.patch.object(c10d, "_new_group_with_tag", _new_group),
+        mock.patch.object(c10d_logger, "_get_msg_dict", lambda *_, **__: {}),  # it would ask NCCL, and hide the error
         # Functional collectives then give plain tensors, on which callers may still call wait().
         mock.patch.object(functional, "_maybe_wrap_tensor", lambda tensor: tensor),
         mock.patch.object(Tensor, "wait", lambda tensor: tensor, create=True),
