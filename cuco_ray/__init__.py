@@ -19,6 +19,7 @@ _EXPORTS = {
     "export_winner": "cuco_ray.export",
     "export_file": "cuco_ray.api",
     "init_workload": "cuco_ray.frontends.cuda",
+    "serve_mcp": "cuco_ray.agent",
     "diagnose": "cuco_ray.doctor",
     "Config": "cuco_ray.config",
     "CucoError": "cuco_ray.errors",
@@ -29,6 +30,7 @@ _EXPORTS = {
 __all__ = list(_EXPORTS)
 
 if TYPE_CHECKING:
+    from cuco_ray.agent import serve_mcp
     from cuco_ray.api import analyze, build, evaluate, export_file, optimize, resume, status, transform, write_report
     from cuco_ray.config import Config
     from cuco_ray.doctor import diagnose

@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-import re
 import shlex
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
@@ -24,7 +22,6 @@ from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.places import is_uri
 from cuco_ray.model.result import Built, Progress, Result, Trial
-from cuco_ray.model.source import uses_gin
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.reading.text import suggestion
 from cuco_ray.run.layout import Layout
@@ -53,30 +50,35 @@ def optimize(
     llm: Names = None,
     model: Names = None,
     seed: int | None = None,
+    from_run: str | Path | None = None,
     address: str | None = None,
     on_progress: OnProgress = None,
 ) -> Result:
     """Run the fast path and then the search, and measure the winner afresh.
 
-    `out` is a new folder or a URI; the default is runs/NAME-TIME. `on_progress` is called in this thread, about twice
-    a second. A Ray that the caller has started is joined and left running. On Ctrl-C, SIGTERM or SIGHUP the run's
-    files are written, and KeyboardInterrupt is raised.
+    `out` is a new folder or a URI; the default is runs/NAME-TIME. The best kernels of the run `from_run` are seeds.
+    `on_progress` is called in this thread, about twice a second. A Ray that the caller has started is joined and left
+    running. On Ctrl-C, SIGTERM or SIGHUP the run's files are written, and KeyboardInterrupt is raised.
     """
     search = {"candidates": candidates, "islands": islands, "seed": seed}
     settings = configs.load(config, {"search": search, "llm": {"url": llm, "model": model}}, workload=workload)
     job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, sms=sms, address=address)
     workloads.require_filled(job.workload)
+    seeds = jobs.best_of(from_run, job) if from_run else {}
     layout = Layout.of(job, settings, connection.lone_machine_gpus(address))
-    out = out or _default_folder(job)
+    out = out or jobs.default_folder(job)
     notes = _advice(job, backend, out)
     source, file = jobs.location(workload), jobs.file_of(config)  # before `out` exists: it may be named like a built-in
     urls = secrets.hide(settings.model_dump(mode="json"))["llm"]["url"]
     flags: dict[str, Any] = {"shape": [name for name in job.shapes if shape and name != "sim"], "ranks": ranks}
     flags |= {"sms": sms, "config": file, **search, "llm": ",".join(urls) if llm else None}
     flags |= {"model": ",".join(settings.llm.model) if model else None}
+    flags |= {"from": from_run}
     arguments = [source or job.workload.name, *_as_flags(flags)]
     with _writing_run(out, "new", settings.cluster.upload_seconds) as run:
-        run.journal.add_facts(job=job, source=source, arguments=arguments, config=settings, config_file=file)
+        run.journal.add_facts(
+            job=job, source=source, arguments=arguments, config=settings, config_file=file, seeds=seeds
+        )
         return _carry_out(run, job, settings, layout, address, on_progress, notes)
 
 
@@ -159,23 +161,11 @@ def _carry_out(
         return run.finish(run.search())
 
 
-def _in_ray_job() -> bool:
-    """Ray deletes the working folder that it gives a job or a task."""
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or "runtime_resources" in Path.cwd().parts
-
-
-def _default_folder(job: Job) -> Path:
-    runs = Path.home() / "cuco-ray" / "runs" if _in_ray_job() else Path("runs")
-    stem = re.sub(r"[^\w.+-]", "_", job.workload.name) + time.strftime("-%Y%m%d-%H%M%S")
-    names = (runs / (stem + f"-{number}" * (number > 1)) for number in range(1, 1000))
-    return next(name for name in names if not name.exists())
-
-
 def _advice(job: Job, backend: str, out: str | Path) -> list[str]:
     notes = []
     if backend == "auto" and job.backend == "sim":
         notes.append("This machine has no GPU, so kernels run on the simulator.")
-    if _in_ray_job() and not is_uri(str(out)) and not str(out).startswith(("/", "~")):
+    if jobs.in_ray_job() and not is_uri(str(out)) and not str(out).startswith(("/", "~")):
         notes.append(f"{out} lies in this job's working folder, which Ray deletes. Give --out a full path or a URI.")
     return notes
 
@@ -254,17 +244,11 @@ def _local_cascade(job: Job, settings: Config) -> Cascade:
 
 def build(workload: WorkloadSource, file: str | Path, *, arch: str = "sm_90a", config: configs.Source = None) -> Built:
     """Compile one kernel for a GPU, which this machine need not have. Nothing of it is run."""
-    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
-        raise InputError(f"--arch is {arch!r}. Name one as nvcc does, such as sm_80, sm_90a or sm_100a.")
+    from cuco_ray.run.single import build_here
+
     job = make_job(workload, configs.load(config, workload=workload), backend="cuda")
-    source = workloads.read_source(Path(file))
     with signals_interrupt():
-        built = backends.of(job).compile(arch, source, native_gin=uses_gin(source))
-    if not isinstance(built, Verdict):
-        return Built(status="ok", arch=arch, resources=built.resources, notes=built.notes)
-    if "Unsupported gpu architecture" in built.message:
-        raise InputError(f"This nvcc cannot build for {arch}. `nvcc --list-gpu-code` lists what it can.")
-    return Built(status=built.status, arch=arch, message=built.message)
+        return build_here(job, workloads.read_source(Path(file)), arch)
 
 
 def analyze(file: str | Path) -> "Analysis":

@@ -1,7 +1,10 @@
 """From what a user asks for to a Job, for a new run or from a recorded one."""
 
 import contextlib
+import itertools
 import os
+import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -11,14 +14,17 @@ from cuco_ray import config as configs
 from cuco_ray.actors.connection import lone_machine_gpus
 from cuco_ray.config import Config
 from cuco_ray.errors import InputError
+from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.job import Job
 from cuco_ray.model.workload import Workload
 from cuco_ray.reading.text import suggestion
-from cuco_ray.store import secrets
+from cuco_ray.store import folder, secrets
 from cuco_ray.store.reader import Reader
 
 WorkloadSource = str | Path | Workload
 Names = str | Sequence[str] | None
+
+_EARLIER_SEEDS = 4
 
 
 def make_job(
@@ -126,3 +132,36 @@ def changes(job: Job, where: str | None) -> list[str]:
     except InputError:
         return ["it no longer loads"]
     return [name for name, value in job.workload if name != "description" and getattr(now, name) != value]
+
+
+def in_ray_job() -> bool:
+    """Ray deletes the working folder that it gives a job or a task."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or "runtime_resources" in Path.cwd().parts
+
+
+def default_folder(job: Job) -> Path:
+    runs = Path.home() / "cuco-ray" / "runs" if in_ray_job() else Path("runs")
+    stem = re.sub(r"[^\w.+-]", "_", job.workload.name) + time.strftime("-%Y%m%d-%H%M%S")
+    names = (runs / (stem + f"-{number}" * (number > 1)) for number in range(1, 1000))
+    return next(name for name in names if not name.exists())
+
+
+def best_of(out: str | Path, job: Job) -> dict[str, str]:
+    """An earlier run's winner and fastest other kernels, as seeds by name. Each differs in more than its knobs."""
+    with folder.read(out) as run:
+        theirs, result = run.job().workload, run.result()
+        if theirs.tensors.keys() != job.workload.tensors.keys():
+            raise InputError(
+                f"{out} is a run of {theirs.name}, whose tensors ({', '.join(theirs.tensors)}) are not those of "
+                f"{job.workload.name}. Give --from a run of the same step."
+            )
+        winner = run.trial(result.best.id) if result and result.best.id else None
+        designs: dict[str, Candidate] = {}
+        for trial in itertools.chain([winner] if winner else [], run.leaders(quick=True)):
+            if not (trial.final and trial.final.status == "rejected"):
+                designs.setdefault(re.sub(r"CUCO_KNOB\(.*?\)", "", trial.candidate.source), trial.candidate)
+            if len(designs) == _EARLIER_SEEDS:
+                break
+    if not designs:
+        raise InputError(f"{out} has no kernel that was accepted and timed. Leave out --from.")
+    return {f"{Path(out).name}#{candidate.id}": candidate.source for candidate in designs.values()}

@@ -27,6 +27,7 @@ def test_importing_the_package_imports_nothing_heavy_and_every_export_exists():
         ({"shape": ["sim", "defualt"]}, "no shape 'defualt'.*default"),
         ({"ranks": 3}, "Choose from 2, 4"),
         ({"sms": 0}, "--sms"),
+        ({"from_run": standin.ROOT / "examples/replay/run"}, "a run of the same step"),
         ({"candidates": 0}, "candidates"),
         ({"address": "http://127.0.0.1:8265"}, "dashboard"),
         ({"address": "nonsense"}, "not the address"),

@@ -8,7 +8,7 @@ import ray
 
 from cuco_ray.actors.connection import return_home
 from cuco_ray.actors.placement import Options, Waiting, outcome
-from cuco_ray.llm import open_source
+from cuco_ray.llm import Source, open_source
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.run.faults import Fault, insist
@@ -38,9 +38,9 @@ class VllmActor:
 vllm_actor = ray.remote(VllmActor)
 
 
-class RemoteVllm:
+class RemoteVllm(Source):
     def __init__(self, settings: LlmSettings, seat: Options, wait_seconds: float, say: Say) -> None:
-        self._settings, self._seat, self._say = settings, seat, say
+        self.settings, self._seat, self._say = settings, seat, say
         self._waiting = Waiting(seat, f"{settings.vllm.gpus} GPU on one node for the vLLM server", wait_seconds, say)
         self._actor: Any = None
         self._replacing = asyncio.Lock()
@@ -50,9 +50,9 @@ class RemoteVllm:
 
     async def _start(self) -> Served:
         await self.close()
-        self._say(f"Starting vLLM with {self._settings.target}.")
+        self._say(f"Starting vLLM with {self.settings.target}.")
         self._actor = vllm_actor.options(**self._seat).remote()
-        return await self._waiting.until(outcome(self._actor.start.remote(self._settings)))
+        return await self._waiting.until(outcome(self._actor.start.remote(self.settings)))
 
     async def complete(self, prompt: Prompt) -> Reply:
         return await insist("The vLLM server", self._complete, prompt)

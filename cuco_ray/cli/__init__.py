@@ -52,7 +52,7 @@ def _outcome(words: list[str]) -> Outcome:
     try:
         arguments = vars(parser.parse(words))
         del arguments["json"]
-        with _stdout_to_stderr():
+        with contextlib.nullcontext() if command == "mcp" else _stdout_to_stderr():  # its protocol is on stdout
             from cuco_ray.cli import commands
 
             return commands.BY_NAME[arguments.pop("command")](**arguments)

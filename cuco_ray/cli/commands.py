@@ -108,6 +108,11 @@ def _init(folder: str, **flags: Any) -> Outcome:
     return Outcome(written.model_dump(mode="json"), "\n".join(lines))
 
 
+def _mcp(workload: str, **flags: Any) -> Outcome:
+    cuco_ray.serve_mcp(workload, **flags)
+    return Outcome({})
+
+
 def _doctor(**flags: Any) -> Outcome:
     diagnosis = cuco_ray.diagnose(**flags)
     rows = ((f"{check.status:<7} {check.name}", f"{check.detail}\n{check.cure}") for check in diagnosis.checks)
@@ -126,5 +131,6 @@ BY_NAME: dict[str, Callable[..., Outcome]] = {
     "report": _report,
     "export": _export,
     "init": _init,
+    "mcp": _mcp,
     "doctor": _doctor,
 }

@@ -13,6 +13,7 @@ _ENDINGS = {
     "time": "the time budget ran out",
     "cost": "the cost budget ran out",
     "tokens": "the token budget ran out",
+    "stalled": "nothing had improved for long",
     "exhausted": "nothing was left to try",
     "mailbox": "waiting for replies",
     "interrupted": "interrupted",

@@ -68,6 +68,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     },
     "--arch": {"metavar": "SM", "type": str.lower, "default": "sm_90a", "help": "the GPU's (default: sm_90a, Hopper)"},
     "--from": {"dest": "source", "metavar": "FILE", "help": "your CUDA or PyTorch source; FILE:NAME picks the step"},
+    "--from:run": {"dest": "from_run", "metavar": "RUN", "help": "take an earlier run's best kernels as seeds"},
     "--define": {
         "dest": "defines",
         "metavar": "NAME[=VALUE]",
@@ -86,7 +87,7 @@ _JUDGING = "--backend --shape --ranks --sms --config"
 COMMANDS: dict[str, tuple[str, str, dict[str, Any] | None]] = {
     "run": (
         "lower a workload to device code, then search for a faster kernel",
-        f"workload {_JUDGING} --candidates --islands --llm --model --seed --address",
+        f"workload {_JUDGING} --candidates --islands --llm --model --seed --from:run --address",
         {"metavar": "DIR", "help": "the run's new folder, or a URI (default: under runs/)"},
     ),
     "resume": ("go on with a run", "run --candidates --config --llm --model --address --force", None),
@@ -110,6 +111,11 @@ COMMANDS: dict[str, tuple[str, str, dict[str, Any] | None]] = {
         {"metavar": "DIR", "help": "the folder to create (default: export/ in the run's folder, or NAME)"},
     ),
     "init": ("write a small workload that already runs, and a config", "folder --from --ranks --define", None),
+    "mcp": (
+        "serve the judge to a coding agent, over stdio",
+        f"workload {_JUDGING}",
+        {"metavar": "DIR", "help": "the run that gets its submissions, new or not (default: under runs/)"},
+    ),
     "doctor": ("check this machine, or a cluster, and name each cure", "--config --llm --model --address", None),
 }
 
@@ -136,7 +142,9 @@ def parse(words: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.allow_abbrev = False
         for argument in (*names.split(), "--json"):
-            command.add_argument(*_SHORT.get(argument, ()), argument.strip("[]"), **_ARGUMENTS[argument])
+            command.add_argument(
+                *_SHORT.get(argument, ()), argument.strip("[]").partition(":")[0], **_ARGUMENTS[argument]
+            )
         if output:
             command.add_argument("-o", "--out", **output)
 
@@ -145,7 +153,11 @@ def parse(words: list[str]) -> argparse.Namespace:
     arguments, unknown = root.parse_known_args(words or ["--help"])
     if unknown:
         command = commands.choices[arguments.command]
-        flags = [name for name in f"{COMMANDS[arguments.command][1]} --json --out".split() if name[0] == "-"]
+        flags = [
+            name.partition(":")[0]
+            for name in f"{COMMANDS[arguments.command][1]} --json --out".split()
+            if name[0] == "-"
+        ]
         hint = _hint(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else ""
         command.error(f"{arguments.command} does not take {unknown[0]}{hint}")
     return arguments

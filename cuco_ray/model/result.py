@@ -12,8 +12,15 @@ from cuco_ray.model.verdict import ShapeTime, Status, Verdict
 
 Phase = Literal["starting", "waiting", "fast path", "explore", "exploit", "final", "done", "stopped"]
 
-# Why a search ended: a budget ran out, nothing was left to try, replies are awaited, a signal, or an error.
-Ending = Literal["candidates", "time", "cost", "tokens", "exhausted", "mailbox", "interrupted", "failed"]
+Ending = Literal[
+    "candidates", "time", "cost", "tokens",  # that budget ran out
+    "stalled",  # nothing has improved for long
+    "exhausted",  # nothing was left to try
+    "mailbox",  # replies are awaited
+    "submitted",  # there was no search, but a kernel from outside
+    "interrupted",
+    "failed",
+]  # fmt: skip
 
 
 class Trial(Record):

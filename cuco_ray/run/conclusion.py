@@ -1,4 +1,4 @@
-"""A run's result, with what its user should know about it."""
+"""A run's result, with what its user should know about it, and its files."""
 
 import shlex
 from collections.abc import Iterator
@@ -6,7 +6,11 @@ from collections.abc import Iterator
 from cuco_ray import wording
 from cuco_ray.config import Config
 from cuco_ray.model.result import Ending, Result
+from cuco_ray.report.page import render
 from cuco_ray.run.finals import Choice
+from cuco_ray.run.pool import Say
+from cuco_ray.store import files, outputs
+from cuco_ray.store.folder import REPORT, RunFolder
 from cuco_ray.store.journal import Journal
 
 
@@ -41,6 +45,15 @@ def conclude(run: Journal, choice: Choice, ended: Ending, config: Config, elapse
         out=out,
         arguments=run.fact("arguments") or (run.fact("source") or job.workload.name, "--ranks", str(job.ranks)),
     )
+
+
+def publish(folder: RunFolder, result: Result, say: Say) -> None:
+    folder.journal.check_place()
+    folder.journal.add_facts(result=result)
+    kept = folder.publish(outputs.render(folder.journal, result))
+    kept |= folder.publish({REPORT: files.stamped(render(folder.journal).encode(errors="replace"))})
+    for name, aside in kept.items():
+        say(f"{name} was not as this run had written it, so it is kept as {aside}.")
 
 
 def _why_it_ended(ended: Ending, config: Config, out: str) -> Iterator[str]:

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
+from cuco_ray.judge import JUDGE_VERSION
 from cuco_ray.model.result import Best, Trial
 from cuco_ray.model.verdict import Verdict
+from cuco_ray.store.journal import Journal
 from cuco_ray.store.reader import Reader
 
 _MAX_FALLBACKS = 5  # each further try is another chance for a false win
@@ -53,6 +55,12 @@ async def choose(run: Reader, measure: Measure, finalists: int) -> Choice:
             f"Candidate {winner.candidate.id} ties with {' and '.join(map(str, ties))}: the intervals overlap."
         )
     return Choice(_best(winner, verdict, ties), verdict, tuple(notes))
+
+
+def standing(run: Journal, trial: Trial) -> Verdict | None:
+    """Its final verdict, if that holds. It gets one for each kind of hardware: trying until it wins proves nothing."""
+    final = run.final_since_move(trial.candidate.id)
+    return None if final and final.beats_baseline and final.judge_version < JUDGE_VERSION else final
 
 
 def _contenders(run: Reader) -> Iterator[Trial]:

@@ -20,7 +20,7 @@ class Ledger:
         self._before = journal.progress()
         self.candidates, self.usage = self._before.candidates, self._before.usage
         self._failed = Counter(self._before.failed)
-        self._paid_for = sum(trial.candidate.origin == "llm" for trial in journal.trials())
+        self.written = sum(trial.candidate.origin == "llm" for trial in journal.trials())  # by a model
         self._best: dict[str, Any] = {}
         self._news: list[str] = []
         self._began = time.monotonic()
@@ -38,12 +38,16 @@ class Ledger:
         self.journal.add_event(self.elapsed, text)
         self._news.append(text)
 
+    def add(self, candidate: Candidate, verdict: Verdict, fingerprint: str) -> None:
+        self.journal.add_trial(candidate, verdict, self.elapsed, fingerprint)
+        self.count(candidate, verdict)
+
     def count(self, candidate: Candidate, verdict: Verdict, *, instead_of: Verdict | None = None) -> None:
         if instead_of:
             self._failed -= Counter([instead_of.stage])
         else:
             self.candidates += 1
-            self._paid_for += candidate.origin == "llm"
+            self.written += candidate.origin == "llm"
         if not verdict.ok:
             self._failed[verdict.stage] += 1
         is_best = self._consider(candidate, verdict)
@@ -81,7 +85,7 @@ class Ledger:
         if not money:
             return room
         # Replies that are under way will cost about what earlier ones did.
-        fits = not paying or (self._paid_for and max(money) * (1 + paying / self._paid_for) < 1)
+        fits = not paying or (self.written and max(money) * (1 + paying / self.written) < 1)
         return min(room, 1) if fits else 0
 
     def progress(self, **more: Any) -> Progress:

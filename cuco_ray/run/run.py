@@ -10,16 +10,14 @@ from typing import Any, Self, TypeVar
 from cuco_ray.backends import process
 from cuco_ray.config import Config
 from cuco_ray.errors import CucoError, InputError
-from cuco_ray.judge import JUDGE_VERSION
 from cuco_ray.llm import Source, open_source
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.result import Ending, Progress, Result, Trial
 from cuco_ray.model.served import Served
 from cuco_ray.model.verdict import Verdict
-from cuco_ray.report.page import render
 from cuco_ray.run import finals
-from cuco_ray.run.conclusion import conclude
+from cuco_ray.run.conclusion import conclude, publish
 from cuco_ray.run.faults import cancel, together
 from cuco_ray.run.ledger import Ledger
 from cuco_ray.run.loop import Evolution, Judging, Recorded
@@ -29,8 +27,7 @@ from cuco_ray.run.thread import LoopThread
 from cuco_ray.run.watch import Watch
 from cuco_ray.search.protocols import ReplyPending
 from cuco_ray.search.slow_path import fingerprint
-from cuco_ray.store import files, outputs
-from cuco_ray.store.folder import REPORT, RunFolder
+from cuco_ray.store.folder import RunFolder
 
 T = TypeVar("T")
 
@@ -48,11 +45,12 @@ class Run:
         any_hardware: bool = False,
     ) -> None:
         self.folder, self.journal = folder, folder.journal
-        self.job = job if config.llm.url or self.journal.usage().replies else job.without_model()
         self._config, self._on_progress, self._any_hardware = config, on_progress, any_hardware
         folder.upgrade()
         self._found = self.journal.progress(running=True)
         self.ledger = Ledger(self.journal, config.search)
+        from_a_model = config.llm.url or self.ledger.usage.replies or self.ledger.written or self.journal.fact("seeds")
+        self.job = job if from_a_model else job.without_model()
         self._watch = Watch(folder, self.job, self.ledger)
         self._watch.look()  # from now on `status` shows this start, and not the last stop
         self._thread = LoopThread()
@@ -159,9 +157,7 @@ class Run:
         return final
 
     async def _measured_before(self, trial: Trial) -> Verdict | None:
-        """A finalist gets one chance on each kind of hardware: measuring it until it wins would prove nothing."""
-        final = self.journal.final_since_move(trial.candidate.id)
-        return None if final and final.beats_baseline and final.judge_version < JUDGE_VERSION else final
+        return finals.standing(self.journal, trial)
 
     async def _conclude(self, ended: Ending, measure: finals.Measure) -> Result:
         choice = await finals.choose(self.journal, measure, self._config.judge.finalists)
@@ -201,12 +197,7 @@ class Run:
                     self._publish(self._thread.run(self._conclude(ended, self._measured_before)))
 
     def _publish(self, result: Result) -> None:
-        self.journal.check_place()
-        self.journal.add_facts(result=result)
-        kept = self.folder.publish(outputs.render(self.journal, result))
         progress = result.overlay(self._watch.look())
-        kept |= self.folder.publish({REPORT: files.stamped(render(self.journal).encode(errors="replace"))})
-        for name, aside in kept.items():
-            self.ledger.say(f"{name} was not as this run had written it, so it is kept as {aside}.")
+        publish(self.folder, result, self.ledger.say)
         if self._on_progress:
             self._on_progress(progress.model_copy(update={"news": progress.news + self.ledger.progress().news}))

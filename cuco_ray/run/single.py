@@ -1,20 +1,22 @@
-"""Work with no search and no journal around it: one verdict from a pool, or the fast path in this process."""
+"""Work with no search and no journal around it: a verdict from a pool, or a build or the fast path in this process."""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import re
 
+from cuco_ray import backends
 from cuco_ray.backends.cascade import Cascade
-from cuco_ray.errors import SetupError
+from cuco_ray.errors import InputError, SetupError
 from cuco_ray.llm import open_source
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
-from cuco_ray.model.result import Trial
+from cuco_ray.model.result import Built, Trial
 from cuco_ray.model.settings.llm import LlmSettings
-from cuco_ray.model.source import read_directive
+from cuco_ray.model.source import read_directive, uses_gin
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.run.loop import Judging
 from cuco_ray.run.pool import Pool
@@ -34,6 +36,18 @@ def judge_on(pool: Pool, job: Job, source: str) -> tuple[Verdict, Hardware]:
 
     with contextlib.closing(LoopThread()) as loop:
         return loop.run(judge())
+
+
+def build_here(job: Job, source: str, arch: str) -> Built:
+    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
+        raise InputError(f"The architecture is {arch!r}. Name one as nvcc does, such as sm_80, sm_90a or sm_100a.")
+    backend = backends.of(job.model_copy(update={"backend": "cuda"}))
+    built = backend.compile(arch, source, native_gin=uses_gin(source))
+    if not isinstance(built, Verdict):
+        return Built(status="ok", arch=arch, resources=built.resources, notes=built.notes)
+    if "Unsupported gpu architecture" in built.message:
+        raise InputError(f"This nvcc cannot build for {arch}. `nvcc --list-gpu-code` lists what it can.")
+    return Built(status=built.status, arch=arch, message=built.message)
 
 
 def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend) -> Trial:

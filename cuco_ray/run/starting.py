@@ -1,4 +1,4 @@
-"""The starting points of a search: the baseline, what the fast path makes of it, and the workload's seeds."""
+"""The starting points of a search: the baseline, what the fast path makes of it, and seeds."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ from cuco_ray.backends import cascade
 from cuco_ray.errors import SetupError
 from cuco_ray.model.candidate import Candidate, Origin, source_hash
 from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.job import Job
 from cuco_ray.model.served import Served
 from cuco_ray.model.source import read_directive
 from cuco_ray.model.verdict import Verdict
@@ -28,12 +29,30 @@ def starting_point(number: int, source: str, origin: Origin, operator: str = "")
     return Candidate(id=number, parent=parent, origin=origin, operator=operator, directive=directive, source=source)
 
 
+def add_baseline(ledger: Ledger, job: Job, hardware: Hardware) -> None:
+    source = job.workload.baseline
+    verdict = Verdict(
+        status="ok",
+        stage="time",
+        depth="full",
+        message="The baseline: the others are timed against it, so its speed-up is 1 by definition.",
+        source_hash=source_hash(source),
+        speedup=1.0,
+        ci=(1.0, 1.0),
+        topology=hardware.topology,
+    )
+    if ledger.journal.trial(0) is None:
+        ledger.add(starting_point(0, source, "baseline"), verdict, fingerprint(source))
+
+
 class StartingPoints:
     """A source that the journal has is not judged again, so a run that stopped half-way loses nothing."""
 
     def __init__(self, ledger: Ledger, judging: Judging) -> None:
         self._job, self._ledger, self._judging = judging.job, ledger, judging
-        self._seeds = self._job.workload.seeds if ledger.search.shipped_seeds else {}
+        self._seeds = (self._job.workload.seeds if ledger.search.shipped_seeds else {}) | (
+            ledger.journal.fact("seeds") or {}
+        )
         self._under_way: dict[str, asyncio.Lock] = {}
 
     async def precompile(self) -> None:
@@ -52,8 +71,7 @@ class StartingPoints:
 
     async def judge_all(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
         """Raises ReplyPending, once all else is judged, if the fast path waits for a reply folder."""
-        if self._ledger.journal.trial(0) is None:
-            self._add_baseline(hardware)
+        add_baseline(self._ledger, self._job, hardware)
         seeds = asyncio.ensure_future(
             together(*(self._judge(source, "seed", name) for name, source in self._seeds.items()))
         )
@@ -68,24 +86,6 @@ class StartingPoints:
         finally:
             await cancel([seeds])
 
-    def _add_baseline(self, hardware: Hardware) -> None:
-        source = self._job.workload.baseline
-        verdict = Verdict(
-            status="ok",
-            stage="time",
-            depth="full",
-            message="The baseline: the others are timed against it, so its speed-up is 1 by definition.",
-            source_hash=source_hash(source),
-            speedup=1.0,
-            ci=(1.0, 1.0),
-            topology=hardware.topology,
-        )
-        self._add(starting_point(0, source, "baseline"), verdict, fingerprint(source))
-
-    def _add(self, candidate: Candidate, verdict: Verdict, code: str) -> None:
-        self._ledger.journal.add_trial(candidate, verdict, self._ledger.elapsed, code)
-        self._ledger.count(candidate, verdict)
-
     async def _fast_path(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
         judge = functools.partial(self._judge, origin="fast-path")
         for lowering in await fast_path(self._job, hardware, judge, llm, served):
@@ -98,5 +98,5 @@ class StartingPoints:
             if (known := journal.find(code)) is not None and (trial := journal.trial(known)):
                 return trial.verdict
             verdict = await self._judging.judge(source)
-            self._add(starting_point(journal.next_id(), source, origin, operator), verdict, code)
+            self._ledger.add(starting_point(journal.next_id(), source, origin, operator), verdict, code)
             return verdict

@@ -1,4 +1,4 @@
-"""A gate for CI, or a tool for a coding agent: judge a kernel through `cuco-ray eval --json`.
+"""A gate for CI: judge a kernel through `cuco-ray eval --json`.
 
 python examples/agent/gate.py WORKLOAD KERNEL.cu [--at-least 1.05] [flags of eval]
 

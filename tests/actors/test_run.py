@@ -120,6 +120,9 @@ def test_a_search_with_an_llm_writes_every_file_and_reports_the_fresh_figure(tmp
     assert cuco_ray.status(out) == seen[-1].model_copy(update={"news": ()})
     assert ray.is_initialized()
 
+    again = optimize(tmp_path / "again", candidates=1, ranks=2, from_run=out, search={"shipped_seeds": False})
+    assert (again.best.source, again.best.origin, again.candidates) == (result.best.source, "seed", 5)
+
     replayed = optimize(tmp_path / "replay", candidates=100, llm=f"replay:{out}", search={"tuning_trials": 0})
     written = {trial.candidate.source for trial in trials(replayed.out) if trial.candidate.origin == "llm"}
     assert written == {row["source"] for row in rows if row["origin"] == "llm"}

@@ -16,7 +16,9 @@ FUNCTIONS = dict(re.findall(r"(?m)^\| `([a-z]+)[^`]*` \|.*\| `(\w+)` \|$", MANUA
 
 def flags(command):
     _, names, output = parser.COMMANDS[command]
-    return {name for name in names.split() if name.startswith("--")} | ({"--out"} if output else set())
+    return {name.partition(":")[0] for name in names.split() if name.startswith("--")} | (
+        {"--out"} if output else set()
+    )
 
 
 def test_help_imports_nothing_heavy_and_lists_the_workloads():
@@ -54,7 +56,8 @@ def test_flags_match_the_manual_and_the_api(command):
     assert {flag for flag, commands in rows if command in commands.split(", ")} == flags(command)
     keywords = inspect.signature(getattr(cuco_ray, FUNCTIONS[command])).parameters
     assert {
-        {"--from": "source", "--define": "defines"}.get(flag, flag[2:]) for flag in flags(command)
+        {"--from": "source" if command == "init" else "from_run", "--define": "defines"}.get(flag, flag[2:])
+        for flag in flags(command)
     } <= keywords.keys()
 
 
