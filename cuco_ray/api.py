@@ -16,7 +16,7 @@ from cuco_ray.backends import cache, process
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.config import Config
 from cuco_ray.errors import CucoError, InputError
-from cuco_ray.jobs import Names, WorkloadSource, make_job
+from cuco_ray.jobs import Names, WorkloadSource, job_with_baseline, make_job
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -62,7 +62,9 @@ def optimize(
     """
     search = {"candidates": candidates, "islands": islands, "seed": seed}
     settings = configs.load(config, {"search": search, "llm": {"url": llm, "model": model}}, workload=workload)
-    job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, sms=sms, address=address)
+    if out:
+        folder.refuse_second_run(out)  # before a model is paid for a baseline
+    job = job_with_baseline(workload, settings, backend=backend, shape=shape, ranks=ranks, sms=sms, address=address)
     workloads.require_filled(job.workload)
     seeds = jobs.best_of(from_run, job) if from_run else {}
     layout = Layout.of(job, settings, connection.lone_machine_gpus(address))
@@ -286,7 +288,7 @@ def transform(
     if target:
         _refuse_to_replace(target)
     settings = configs.load(config, {"llm": {"url": llm, "model": model}}, workload=workload)
-    job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, address="local")
+    job = job_with_baseline(workload, settings, backend=backend, shape=shape, ranks=ranks, address="local")
     with signals_interrupt(), _local_cascade(job if settings.llm.url else job.without_model(), settings) as cascade:
         trial = lower_here(cascade, settings.llm, cast(CommBackend, comm))
     if target and trial.verdict.ok:

@@ -12,8 +12,10 @@ from typing import Any, get_args
 from cuco_ray import backends, parts, workloads
 from cuco_ray import config as configs
 from cuco_ray.actors.connection import lone_machine_gpus
+from cuco_ray.backends import process
 from cuco_ray.config import Config
 from cuco_ray.errors import InputError
+from cuco_ray.frontends.torch import Unlowerable, without_baseline
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.job import Job
 from cuco_ray.model.workload import Workload
@@ -67,6 +69,24 @@ def make_job(
         "parts": parts.installed(),
     }
     return Job(workload=loaded, sms=sms, judge=config.judge, sim=sim, nccl_env=config.cluster.nccl_env, **fields)
+
+
+def job_with_baseline(
+    workload: WorkloadSource, config: Config, *, backend: str, ranks: int | None, address: str | None, **rest: Any
+) -> Job:
+    """As `make_job`, but a PyTorch step that rules cannot lower gets its baseline from the model, if there is one."""
+    try:
+        return make_job(workload, config, backend=backend, ranks=ranks, address=address, **rest)
+    except Unlowerable as refusal:
+        if not config.llm.url or not (step := workloads.python_step(str(workload))):
+            raise
+        from cuco_ray.run.authoring import with_baseline
+
+        process.require(config.sandbox)
+        here = backend if lone_machine_gpus(address) else "sim"  # a cluster's GPUs check it again later
+        job = make_job(without_baseline(*step, ranks), config, backend=here, ranks=ranks, address="local")
+        written = with_baseline(job, config.llm, refusal.problem)
+    return make_job(written, config, backend=backend, ranks=ranks, address=address, **rest)
 
 
 def resumed(run: Reader, config: Config, gpus: int | None, *, force: bool) -> Job:

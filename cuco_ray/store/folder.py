@@ -87,6 +87,11 @@ def has_run(out: str | Path) -> bool:
     return mirror.has_run() if mirror else (Path(out).expanduser() / FILE).exists()
 
 
+def refuse_second_run(out: str | Path) -> None:
+    if has_run(out):
+        raise InputError(f"{out} already holds a run. Go on with `cuco-ray resume`, or choose another --out.")
+
+
 def has_writer(out: str | Path) -> bool:
     if mirror := _mirror(out):
         return mirror.has_writer()
@@ -155,8 +160,7 @@ class RunFolder:
     def _refuse_to_overwrite(self) -> None:
         if not self._new:
             return
-        if has_run(self.out):
-            raise InputError(f"{self.out} already holds a run. Go on with `cuco-ray resume`, or choose another --out.")
+        refuse_second_run(self.out)
         names = (FILE, *OUTPUTS)
         if taken := self.mirror.existing(names) if self.mirror else [n for n in names if (self.path / n).exists()]:
             raise InputError(f"A run would overwrite {', '.join(taken)} in {self.out}. Choose another --out.")
