@@ -1,23 +1,25 @@
 """Compiles a kernel's source for the simulator, and tells the kernel's mistakes from the simulator's gaps."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from cuco_ray.backends import cache, process
-from cuco_ray.backends.building import Uncached, cached
+from cuco_ray.backends import building, headers
 from cuco_ray.backends.cuda import imports
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import toolchain
+from cuco_ray.backends.sim.preprocessed import with_host_functions
 from cuco_ray.backends.sim.rewrite import to_cpp
 from cuco_ray.judge.compile_errors import first_errors
 from cuco_ray.model.job import Job
 from cuco_ray.model.source import code_only, line_at
 from cuco_ray.model.verdict import Verdict
 
-MAX_COMPILER_KIB = 8 << 20  # of address space
+DEFAULT_ARCH = "sm_90a"
+MAX_PREPROCESSED_BYTES = 8 << 20
 
-_MACHINE_TROUBLE = re.compile(r"No space left on device|Disk quota exceeded|Killed|internal compiler error")
+_UNKNOWN = "this. If it is valid CUDA and NCCL, write it with plainer calls or loops:"
 _VENDOR_NAME = (
     r"(?:__\w+|cu(?:da|blas|co_sim|[A-Z])\w*|CU\w+|nccl\w+|NCCL_\w+|nvcuda|cooperative_groups|cub|thrust|atomic[A-Z]\w+"
     r"|h2?(?:sin|cos|tanh|ceil|floor|rint|trunc|log2)|(?:(?:sin|cos|sincos)pi|erfc?inv|erfcx|rcbrt|rhypot|r?norm\w*)f?)"
@@ -35,82 +37,106 @@ _GAP = re.compile(
 )
 
 
-def compile_kernel(job: Job, source: str) -> Build | Verdict:
-    if refusal := _refuse_early(source, job.workload.headers):
-        return refusal
-    tools = toolchain.prepare()
+def compile_kernel(job: Job, source: str, arch: str = DEFAULT_ARCH) -> Build | Verdict:
+    """Device code takes the branches that it would take on a GPU of `arch`."""
+    tools, files = toolchain.prepare(), {**headers.included(source, job), "kernel.cu": source}
+    host_macros, device_macros = _macros(arch)
+    device = _preprocess(job, tools, files, [*host_macros, *device_macros])
+    if isinstance(device, Verdict):
+        return device
+    text = device
+    if any(
+        re.search(r"__CUDA_ARCH_(?!LIST)", files[name])
+        for name in files
+        if name in ("kernel.cu", *job.workload.headers)
+    ):
+        host = _preprocess(job, tools, files, host_macros)
+        if isinstance(host, Verdict):
+            return host
+        text = with_host_functions(device, host)
 
-    def fill(folder: Path) -> None:
-        for name, text in {**job.workload.headers, "kernel.cu": source}.items():
-            (folder / name).write_text(to_cpp(text), errors="replace")
-        _compile(tools, folder, job.judge.compile_seconds)
-
-    included = cache.included(source, job.workload.headers)
-    key = cache.digest([tools.stand_ins.name, *toolchain.WRAPPED, to_cpp(source), *included.values()])
-    if isinstance(folder := cached("sim", key, fill), Verdict):
-        return folder
-
-    if not (folder / "kernel.so").exists():
-        return _explain((folder / "log").read_text(), source)
-    binary = (folder / "kernel.so").read_bytes()
-    if breach := imports.breach(binary):
-        return Verdict.rejected("contract", "contract", breach)
-    return Build(source, binary)
+    linker = ["--as-needed", "--gc-sections", "--undefined=cuco_sim_first_thread_local"]
+    linker += [f"--wrap={name}" for name in toolchain.WRAPPED]
+    commands = [
+        [tools.compiler, *toolchain.KERNEL_FLAGS, "-fmax-errors=20", "-c", "kernel.ii"],
+        # Linking apart keeps ThreadSanitizer's library out. What nothing reaches is dropped, with its imports.
+        [tools.compiler, "-shared", "kernel.o", "-Wl," + ",".join(linker), "-o", building.PRODUCT],
+    ]
+    files = {"kernel.cu": source, "kernel.ii": _rewritten(text)}
+    compiled = building.compile_cached(job, "sim", commands[1], files=files, commands=commands, read=tools.folders)
+    if isinstance(compiled, Verdict):
+        return compiled
+    if compiled.binary is None:
+        return _explain(compiled.log, source, two_sided=text != device)
+    return _check_imports(compiled.binary, source, tools.runtime) or Build(source, compiled.binary)
 
 
 def unsupported(what: str) -> str:
-    return f"The simulator cannot run {what}\nThis is not the kernel's fault: judge it on a GPU, with --backend cuda."
+    return f"The simulator cannot run {what}\nA kernel that it cannot check for races does not count as verified."
 
 
-def _refuse_early(source: str, headers: Mapping[str, str]) -> Verdict | None:
-    code = code_only(source)
-    for call in re.finditer(r"\b(cuda\w+)\s*\(", code):
-        if reason := imports.forbidden(call[1]):
-            where = f"line {line_at(source, call.start())}"
-            return Verdict.rejected("contract", "contract", f"{where} calls {call[1]}, but {reason}.")
-    # Host and device code are compiled in one pass. A header that has a twin knows that.
-    included = cache.included(source, headers)
-    files = {name: text for name, text in included.items() if name in headers and "CUCO_SIM" not in text}
-    for name, text in {"the kernel": source, **files}.items():
-        if match := re.search(r"\b__CUDA_ARCH\w*", code_only(text)):
-            what = f"{match.group()}, at line {line_at(text, match.start())} of {name}."
+def _macros(arch: str) -> tuple[list[str], list[str]]:
+    """What nvcc defines for both sides, and for the device alone."""
+    number = re.sub(r"\D", "", arch)
+    specific = [f"-D__CUDA_ARCH_{kind}__={number}0" for kind in ("SPECIFIC", "FAMILY_SPECIFIC")]
+    specific = [*specific, f"-D__CUDA_ARCH_FEAT_SM{number}_ALL"] if arch.endswith("a") else []
+    return [f"-D__CUDA_ARCH_LIST__={number}0"], [f"-D__CUDA_ARCH__={number}0", *specific]
+
+
+def _preprocess(job: Job, tools: toolchain.Toolchain, files: Mapping[str, str], macros: list[str]) -> str | Verdict:
+    """The prelude stays precompiled: the text only names its file."""
+    command = [tools.compiler, *toolchain.KERNEL_FLAGS, *macros, "-I.", *(f"-I{path}" for path in tools.folders)]
+    command += ["-E", "-fpch-preprocess", "-ftrack-macro-expansion=0", "-fno-working-directory", "-include"]
+    command += [str(tools.stand_ins / "prelude.h"), "-x", "c++", "kernel.cu", "-o", building.PRODUCT]
+    done = building.compile_cached(
+        job, "sim-preprocessed", [*command, tools.libraries], files=files, commands=[command], read=tools.folders
+    )
+    if isinstance(done, Verdict):
+        return done
+    if done.binary is None:
+        return _explain(done.log, files["kernel.cu"])
+    if len(done.binary) > MAX_PREPROCESSED_BYTES:
+        message = f"With its headers and macros it has more than {MAX_PREPROCESSED_BYTES >> 20} MiB."
+        return Verdict.rejected("build", "too large", message)
+    return done.binary.decode(errors="replace")
+
+
+_rewritten = functools.lru_cache(maxsize=16)(to_cpp)
+
+
+@functools.cache
+def _provided(runtime: Path) -> frozenset[str]:
+    return frozenset(imports.symbols(runtime.read_bytes(), defined=True))
+
+
+def _check_imports(binary: bytes, source: str, runtime: Path) -> Verdict | None:
+    # Threads first: starting one brings in other forbidden calls, which would explain less.
+    names = sorted(imports.symbols(binary, defined=False), key=lambda name: "thread" not in name)
+    for name in names:
+        if reason := imports.forbidden(name):
+            return _forbidden(name, reason, source)
+    for name in names:
+        if re.match(r"cuda|cu[A-Z]|cublas|nccl", name) and name not in _provided(runtime):
+            what = f"{name}{_where(name, source)}. Leave the call out of the step and its constructor."
             return Verdict.error("build", "unsupported", unsupported(what))
     return None
 
 
-def _compile(tools: toolchain.Toolchain, folder: Path, seconds: float) -> None:
-    includes = [f"-I{path}" for path in (tools.stand_ins, tools.parts, toolchain.HERE / "include")]
-    wraps = ",".join(f"--wrap={name}" for name in toolchain.WRAPPED)
-    # Linking apart keeps ThreadSanitizer's library out.
-    steps = [
-        [
-            *toolchain.KERNEL_FLAGS,
-            *includes,
-            "-include",
-            "prelude.h",
-            "-fmax-errors=20",
-            "-x",
-            "c++",
-            "-c",
-            "kernel.cu",
-        ],
-        ["-shared", "kernel.o", f"-Wl,--as-needed,{wraps}", "-o", "kernel.so"],
-    ]
-    limited = ["sh", "-c", f'ulimit -v {MAX_COMPILER_KIB} 2>/dev/null; exec "$@"', "sh", tools.compiler]
-    for arguments in steps:
-        done = process.run([*limited, *arguments], seconds=seconds, cwd=folder, env={"LC_ALL": "C"})
-        if done.code is None:
-            message = f"g++ did not compile it within {seconds:g} s (judge.compile_seconds)."
-            raise Uncached(Verdict.error("build", "compile time", message))
-        if done.code and (done.code < 0 or _MACHINE_TROUBLE.search(done.output)):
-            raise Uncached(Verdict.error("build", "machine", f"g++ was stopped: {done.output[-500:]}", retry=True))
-        if done.code:
-            (folder / "log").write_text(done.output.replace(f"{tools.parts}/", "include/"))
-            return
-    (folder / "kernel.o").unlink()
+def _where(name: str, source: str) -> str:
+    call = re.search(rf"\b{re.escape(name)}\s*\(", code_only(source))
+    return f" at line {line_at(source, call.start())}" if call else ""
 
 
-def _explain(log: str, source: str) -> Verdict:
+def _forbidden(name: str, reason: str, source: str) -> Verdict:
+    mangled = re.match(r"_ZNSt(\d+)", name)
+    readable = f"std::{name[mangled.end() :][: int(mangled[1])]}" if mangled else name
+    return Verdict.rejected("contract", "contract", f"It calls {readable}{_where(name, source)}, but {reason}.")
+
+
+def _explain(log: str, source: str, *, two_sided: bool = False) -> Verdict:
+    for call in re.finditer(r"\b(cuda\w+)\s*\(", code_only(source)):
+        if reason := imports.forbidden(call[1]):
+            return _forbidden(call[1], reason, source)
     # g++ names the instantiating line before an error in a header; first_errors looks for it after, in nvcc's words.
     log = re.sub(
         r"^kernel\.cu:(\d+):\d+: +required from here\n(.*error.*)",
@@ -118,8 +144,11 @@ def _explain(log: str, source: str) -> Verdict:
         log,
         flags=re.MULTILINE,
     )
-    errors = first_errors(log, source)
+    errors = first_errors(log.replace("./cuco_ray/", "include/cuco_ray/"), source)
     first = re.search(r"error: (.*)", log)
     if first and _GAP.search(first[1]):
-        return Verdict.error("build", "unsupported", unsupported(f"this, if it is valid CUDA and NCCL:\n{errors}"))
+        return Verdict.error("build", "unsupported", unsupported(f"{_UNKNOWN}\n{errors}"))
+    if first and two_sided and "declared" in first[1]:
+        what = f"a name that is declared only without __CUDA_ARCH__. Declare it for both sides:\n{errors}"
+        return Verdict.error("build", "unsupported", unsupported(what))
     return Verdict.rejected("build", "compile error", errors)

@@ -55,13 +55,12 @@ def test_the_device_api_is_spelt_as_in_nccl(simulator):
 @pytest.mark.parametrize(
     ("statement", "named"),
     [
-        ('asm volatile("prefetch.global.L2 [%0];" :: "l"(s.x.data));', "inline PTX (prefetch.global.L2)"),
-        ("cooperative_groups::this_cluster().sync();", "this_cluster"),
+        ('asm volatile("exit;");', "the PTX instruction exit. Replace it with return"),
+        ("cooperative_groups::labeled_partition(cooperative_groups::this_thread(), 1);", "labeled_partition"),
         ("tile[0] = __viaddmax_s32(1, 2, 3);", "__viaddmax_s32"),
         ("ncclLLA2AHandle handle;", "ncclLLA2AHandle"),
         ("volatile char big[1 << 19]; big[s.n] = 1;", "256 KiB of local variables"),
-        ("int arch = __CUDA_ARCH__;", "__CUDA_ARCH__"),
-        ("#include <cub/cub.cuh>", "cub/cub.cuh"),
+        ("#include <thrust/sort.h>", "thrust/sort.h"),
     ],
 )
 def test_what_it_cannot_run_is_named_with_its_line(simulator, statement, named):

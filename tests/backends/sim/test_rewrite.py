@@ -1,7 +1,10 @@
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cuco_ray.backends.sim.preprocessed import with_host_functions
 from cuco_ray.backends.sim.rewrite import to_cpp
 
 
@@ -16,15 +19,13 @@ from cuco_ray.backends.sim.rewrite import to_cpp
         ("x = 1; ", "tables[i].kernel"),
         ("{ ", "this->kernels[a > b]"),
         ("case 1: ", "pick(n)"),
-        ("#define RUN(n) ", "k_##n"),
         ("", "Parts<T>::template k<2>"),
     ],
 )
 def test_a_launch_takes_its_whole_callee(before, callee):
-    assert (
-        to_cpp(f"{before}{callee}<<<n >> 1, f<2>(x)>>>(a);")
-        == f"{before}CUCO_SIM_LAUNCH({callee})(n >> 1, f<2>(x)))(a);"
-    )
+    rewritten = to_cpp(f"{before}{callee}<<<n >> 1, f<2>(x)>>>(a);")
+    assert rewritten.startswith(f"{before}::cuco_sim::launcher(")
+    assert rewritten.endswith(f"{{ {callee}(cuco_args...); }}, ::cuco_sim::configuration(n >> 1, f<2>(x)))(a);")
 
 
 @pytest.mark.parametrize(
@@ -33,20 +34,43 @@ def test_a_launch_takes_its_whole_callee(before, callee):
         '// k<<<1, 1>>>();\nputs("k<<<1, 1>>>() asm(x)");',
         "friend S& operator<<<vector<T>>>(S&, T);",
         'asm volatile("" ::: "memory");',
-        "extern int table[]; __shared__ int tile[4];",
-        "__global__ void __launch_bounds__(32) declared(int n); void other() {}",
-        "__global__ void __launch_bounds__(threads) shadowed(int threads) {}",
-        "#define BOUNDS __launch_bounds__(32)\nvoid other() {}",
+        '# 1 "/usr/include/stdio.h" 1 3 4\nint scanf(const char*, ...) __asm__("__isoc99_scanf");',
     ],
 )
 def test_what_only_looks_like_cuda_stays(source):
     assert to_cpp(source) == source
 
 
+@pytest.mark.parametrize(
+    ("source", "checked"),
+    [
+        ("__global__ void __launch_bounds__(32) k(int n) {}", True),
+        ("__launch_bounds__(32) __cluster_dims__(2) __global__ void k<4>(int n) {}", True),
+        ("__global__ void __launch_bounds__(32) declared(int n); void other() {}", False),
+        ("__global__ void __launch_bounds__(threads) shadowed(int threads) {}", False),
+    ],
+)
+def test_launch_bounds_are_checked_in_their_own_kernel(source, checked):
+    assert ("check_launch_bounds" in to_cpp(source)) == checked
+
+
+def test_only_host_functions_take_the_branches_of_the_host():
+    text = """# 1 "kernel.cu"
+namespace n { struct alignas(8) S {
+  __device__ S() : a{1}, b(2) {
+    SIDE; }
+  void on_host() const {
+    SIDE; }
+}; }
+__global__ void k() {
+  SIDE; }
+"""
+    joined = with_host_functions(text.replace("SIDE", "device"), text.replace("SIDE", "host"))
+    assert re.findall(r"(\w+); }", joined) == ["device", "host", "device"]
+
+
 PIECES = [
     *"()[]<>;,\"'k \n",
-    "\\\n",
-    "\r\n",
     "<<<",
     ">>>",
     "::",

@@ -1,5 +1,5 @@
 // Barriers of blocks and warps, and the calls that a warp makes together.
-#include "world.h"
+#include "ptx.h"
 
 namespace sim {
 namespace {
@@ -60,6 +60,8 @@ void try_barrier(Block& block, Gathering& barrier) {
   int votes = 0;
   for (const Actor* thread : barrier.waiting) votes += thread->vote;
   for (Actor* thread : barrier.waiting) thread->vote = votes;
+  if (&barrier == block.barriers)
+    for (Warp& warp : block.warps) warp.barrier_line = 0;
   barrier.arrived = 0, barrier.clock = nullptr;
   release_group(barrier.waiting, 30 / machine.clock);
 }
@@ -97,10 +99,13 @@ void try_warp(Warp& warp, Gathering& gathering) {
       fail("hang", "the lanes of a warp meet in different warp-wide calls; the other is at @%x@", first.site);
     lane->argument = call.argument;
   }
-  if (action) action(gathering.waiting);
   const bool whole = !(warp.live & ~gathering.mask);
   unite(gathering.waiting, nullptr, whole ? first.key & kWarp : 0);
   if (whole) warp.synced = now;
+  // What the last lane accesses for them all is in order with what each does before and after.
+  const uint64_t trail = self->trail;
+  if (action) action(gathering.waiting);
+  if (whole && self->trail != trail) confirm_races(), warp.synced = tick();
   release_group(gathering.waiting, 0);
 }
 
@@ -163,18 +168,31 @@ void leave_barriers() {
   --block.live;
   warp.live &= ~(1u << self->index % 32);
   for (Gathering& gathering : warp.gatherings) try_warp(warp, gathering);
-  try_barrier(block, block.barriers[0]);
+  for (Gathering& barrier : block.barriers) try_barrier(block, barrier);
+}
+
+int vote_at_barrier(int id, int threads, int vote) {
+  self->vote = vote;
+  wait_at(id, threads);
+  return self->vote;
 }
 
 }  // namespace sim
 
 int cuco_sim::lane() { return sim::self->index % 32; }
 
-int cuco_sim::sync_block(int vote) {
+// Lines tell barriers apart, and not addresses: the compiler may copy a call.
+int cuco_sim::sync_block(int vote, int line) {
   ENTER();
-  sim::self->vote = vote;
-  sim::wait_at(0, 0);
-  return sim::self->vote;
+  if (const int other = line && self->block ? std::exchange(warp_of(*self).barrier_line, line) : 0; other && other != line) {
+    const auto& waiting = self->block->barriers[0].waiting;
+    const auto lane = std::find_if(waiting.rbegin(), waiting.rend(), [](Actor* thread) { return same(kWarp, thread->key, self->key); });
+    fail("hang",
+         "the lanes of a warp reach different block barriers; another lane waits at @%x@. All must reach the same one, "
+         "so a loop around it needs the same number of turns in every thread",
+         (*lane)->site);
+  }
+  return vote_at_barrier(0, 0, vote);
 }
 
 void cuco_sim::barrier_sync(int id, int threads) {

@@ -6,7 +6,7 @@ namespace {
 
 using cuco_sim::Type;
 
-enum class Kind {
+enum class Pattern {
   all_gather,
   all_to_all,
   all_reduce,
@@ -19,9 +19,9 @@ enum class Kind {
   receive
 };
 
-struct Call {
+struct Request {
   const char* name;
-  Kind kind;
+  Pattern kind;
   const void* from;
   void* to;
   size_t count;
@@ -35,14 +35,14 @@ struct Call {
 // The calls of all ranks that belong together.
 struct Meeting {
   int arrived = 0;
-  Call calls[max_ranks] = {};
+  Request calls[max_ranks] = {};
   std::string sent[max_ranks];
   Clock clock;
 };
 
 struct Communicator {
   int depth = 0;
-  std::vector<Call> group;
+  std::vector<Request> group;
   CUevent_st last_launch, fork;
   uint64_t collectives = 0, sends[max_ranks] = {}, receives[max_ranks] = {};
 } communicators[max_ranks];
@@ -55,14 +55,14 @@ Type element_type(ncclDataType_t type) {
   return types[type];
 }
 
-size_t bytes_of(const Call& call) { return call.count * size_of(element_type(call.type)); }
-bool is_pairwise(const Call& call) { return call.kind == Kind::send || call.kind == Kind::receive; }
+size_t bytes_of(const Request& call) { return call.count * size_of(element_type(call.type)); }
+bool is_pairwise(const Request& call) { return call.kind == Pattern::send || call.kind == Pattern::receive; }
 
-size_t bytes_sent(const Call& call, int rank) {
+size_t bytes_sent(const Request& call, int rank) {
   const bool root = rank == call.peer;
-  if (call.kind == Kind::receive || (!root && (call.kind == Kind::broadcast || call.kind == Kind::scatter))) return 0;
+  if (call.kind == Pattern::receive || (!root && (call.kind == Pattern::broadcast || call.kind == Pattern::scatter))) return 0;
   const bool for_each_rank =
-      call.kind == Kind::all_to_all || call.kind == Kind::reduce_scatter || call.kind == Kind::scatter;
+      call.kind == Pattern::all_to_all || call.kind == Pattern::reduce_scatter || call.kind == Pattern::scatter;
   return bytes_of(call) * (for_each_rank ? ranks.size() : 1);
 }
 
@@ -71,7 +71,7 @@ template <class T> T combine(ncclRedOp_t op, T a, T b) {
 }
 
 // Floats are added in full precision and rounded once.
-std::string reduced(const Meeting& meeting, const Call& call, size_t offset) {
+std::string reduced(const Meeting& meeting, const Request& call, size_t offset) {
   const Type type = element_type(call.type);
   const size_t size = size_of(type), count = ranks.size();
   std::string result(bytes_of(call), 0);
@@ -91,56 +91,56 @@ std::string reduced(const Meeting& meeting, const Call& call, size_t offset) {
   return result;
 }
 
-std::string received(const Meeting& meeting, const Call& call, int rank) {
+std::string received(const Meeting& meeting, const Request& call, int rank) {
   const size_t bytes = bytes_of(call);
   std::string all;
   switch (call.kind) {
-    case Kind::send: return all;
-    case Kind::receive:
-    case Kind::broadcast: return meeting.sent[call.peer];
-    case Kind::scatter: return meeting.sent[call.peer].substr(rank * bytes, bytes);
-    case Kind::reduce_scatter: return reduced(meeting, call, rank * bytes);
-    case Kind::all_reduce: return reduced(meeting, call, 0);
-    case Kind::reduce: return rank == call.peer ? reduced(meeting, call, 0) : all;
-    case Kind::gather:
+    case Pattern::send: return all;
+    case Pattern::receive:
+    case Pattern::broadcast: return meeting.sent[call.peer];
+    case Pattern::scatter: return meeting.sent[call.peer].substr(rank * bytes, bytes);
+    case Pattern::reduce_scatter: return reduced(meeting, call, rank * bytes);
+    case Pattern::all_reduce: return reduced(meeting, call, 0);
+    case Pattern::reduce: return rank == call.peer ? reduced(meeting, call, 0) : all;
+    case Pattern::gather:
       if (rank != call.peer) return all;
       [[fallthrough]];
-    case Kind::all_gather:
-    case Kind::all_to_all:
+    case Pattern::all_gather:
+    case Pattern::all_to_all:
       for (const Rank& sender : ranks)
-        all += meeting.sent[sender.index].substr(call.kind == Kind::all_to_all ? rank * bytes : 0, bytes);
+        all += meeting.sent[sender.index].substr(call.kind == Pattern::all_to_all ? rank * bytes : 0, bytes);
   }
   return all;
 }
 
 // Rings for collectives, with the hops and volumes of NCCL's own cost model.
-double finishing_time(const Call& call) {
+double finishing_time(const Request& call) {
   Rank& rank = *self->rank;
   const double count = ranks.size(), nodes = count / machine.team_size;
   const bool far = is_pairwise(call) ? ranks[call.peer].team_first() != rank.team_first() : nodes > 1;
-  const double passes = call.kind == Kind::all_reduce ? 2 : 1, hops = is_pairwise(call) ? 1 : passes * (count - 1);
-  const bool whole = is_pairwise(call) || call.kind == Kind::broadcast || call.kind == Kind::reduce;
-  const double bytes = bytes_of(call) * (whole ? 1 : call.kind == Kind::all_reduce ? hops / count : hops);
+  const double passes = call.kind == Pattern::all_reduce ? 2 : 1, hops = is_pairwise(call) ? 1 : passes * (count - 1);
+  const bool whole = is_pairwise(call) || call.kind == Pattern::broadcast || call.kind == Pattern::reduce;
+  const double bytes = bytes_of(call) * (whole ? 1 : call.kind == Pattern::all_reduce ? hops / count : hops);
   // Between nodes, each rank's NIC carries its share of the rings.
   const double bandwidth =
       !far ? machine.lsa_bandwidth : machine.gin_bandwidth * (is_pairwise(call) ? 1 : machine.team_size);
-  const double sent = call.kind == Kind::receive
+  const double sent = call.kind == Pattern::receive
                           ? self->time + bytes / bandwidth
                           : (far ? rank.gin_link : rank.lsa_link).serve(self->time, bytes / bandwidth);
   return sent + hops * machine.lsa_latency +
          (far ? (is_pairwise(call) ? 1 : passes * (nodes - 1)) * machine.gin_latency : 0);
 }
 
-std::shared_ptr<Meeting> arrive(const Call& call) {
+std::shared_ptr<Meeting> arrive(const Request& call) {
   const int rank = self->rank->index;
   Communicator& comm = communicators[rank];
-  const auto key = call.kind == Kind::send      ? std::tuple(rank, call.peer, comm.sends[call.peer]++)
-                   : call.kind == Kind::receive ? std::tuple(call.peer, rank, comm.receives[call.peer]++)
+  const auto key = call.kind == Pattern::send      ? std::tuple(rank, call.peer, comm.sends[call.peer]++)
+                   : call.kind == Pattern::receive ? std::tuple(call.peer, rank, comm.receives[call.peer]++)
                                                 : std::tuple(-1, -1, comm.collectives++);
   std::shared_ptr<Meeting> meeting = meetings[key].lock();
   if (!meeting) meetings[key] = meeting = std::make_shared<Meeting>();
   self->site = call.site;
-  for (const Call& other : meeting->calls) {
+  for (const Request& other : meeting->calls) {
     const bool alike = is_pairwise(call) || (other.kind == call.kind && other.peer == call.peer && other.op == call.op);
     if (other.name && (!alike || bytes_of(other) != bytes_of(call)))
       fail("hang", "its %s of %zu bytes meets rank %td's %s of %zu bytes, at @%x@", call.name, bytes_of(call),
@@ -156,14 +156,14 @@ std::shared_ptr<Meeting> arrive(const Call& call) {
   return meeting;
 }
 
-void run_group(const std::vector<Call>& calls) {
+void run_group(const std::vector<Request>& calls) {
   pause(machine.launch_gap * slowdown());
   std::vector<std::shared_ptr<Meeting>> joined;
-  for (const Call& call : calls) joined.push_back(arrive(call));
+  for (const Request& call : calls) joined.push_back(arrive(call));
   notify();
   double end = 0;
   for (size_t i = 0; i < calls.size(); ++i) {
-    const Call& call = calls[i];
+    const Request& call = calls[i];
     self->site = call.site;
     const std::string whom = is_pairwise(call) ? format("rank %d to match its %s", call.peer, call.name)
                                                : format("every rank to call %s", call.name);
@@ -186,22 +186,22 @@ void run_group(const std::vector<Call>& calls) {
 void launch_group() {
   Communicator& comm = communicators[self->rank->index];
   if (comm.depth || comm.group.empty()) return;
-  const std::vector<Call> calls = std::exchange(comm.group, {});
+  const std::vector<Request> calls = std::exchange(comm.group, {});
   const cudaStream_t first = calls[0].stream;
   const auto make_wait = [&](cudaStream_t waiter, cudaStream_t on) {
     record_event(&comm.fork, on, 0);
     wait_for_event(waiter, &comm.fork, calls[0].name, 0);
   };
-  for (const Call& call : calls)
+  for (const Request& call : calls)
     if (call.stream != first) make_wait(first, call.stream);
   wait_for_event(first, &comm.last_launch, calls[0].name, 0);
   submit(first, calls[0].name, machine.host_launch, [calls] { run_group(calls); });
   record_event(&comm.last_launch, first, 0);
-  for (const Call& call : calls)
+  for (const Request& call : calls)
     if (call.stream != first) make_wait(call.stream, first);
 }
 
-ncclResult_t enqueue(Call call) {
+ncclResult_t enqueue(Request call) {
   if (call.peer < 0 || call.peer >= machine.ranks) fail("crash", "%s fails: there is no rank %d", call.name, call.peer);
   call.site = self->site;
   if (call.count || is_pairwise(call)) communicators[self->rank->index].group.push_back(call);
@@ -227,7 +227,7 @@ ncclResult_t ncclGroupEnd() {
 #define COLLECTIVE(name, kind, op, root, ...)                                                              \
   ncclResult_t name(const void* from, void* to, size_t count, ncclDataType_t type, __VA_ARGS__ ncclComm_t, \
                     cudaStream_t stream) {                                                                 \
-    return ENTER(), enqueue({#name, Kind::kind, from, to, count, type, op, root, stream});                 \
+    return ENTER(), enqueue({#name, Pattern::kind, from, to, count, type, op, root, stream});                 \
   }
 COLLECTIVE(ncclAllGather, all_gather, ncclSum, 0)
 COLLECTIVE(ncclAlltoAll, all_to_all, ncclSum, 0)
@@ -241,14 +241,14 @@ COLLECTIVE(ncclScatter, scatter, ncclSum, root, int root, )
 
 ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t, cudaStream_t stream) {
   ENTER();
-  return enqueue({"ncclBcast", Kind::broadcast, buffer, buffer, count, type, ncclSum, root, stream});
+  return enqueue({"ncclBcast", Pattern::broadcast, buffer, buffer, count, type, ncclSum, root, stream});
 }
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t, cudaStream_t stream) {
   ENTER();
-  return enqueue({"ncclSend", Kind::send, from, nullptr, count, type, ncclSum, peer, stream});
+  return enqueue({"ncclSend", Pattern::send, from, nullptr, count, type, ncclSum, peer, stream});
 }
 
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t, cudaStream_t stream) {
-  return ENTER(), enqueue({"ncclRecv", Kind::receive, nullptr, to, count, type, ncclSum, peer, stream});
+  return ENTER(), enqueue({"ncclRecv", Pattern::receive, nullptr, to, count, type, ncclSum, peer, stream});
 }

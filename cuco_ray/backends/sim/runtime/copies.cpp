@@ -43,6 +43,8 @@ void move_rows(Rows to, Rows from, size_t width, size_t height) {
 cudaError_t copy_rows(const char* call, Rows to, Rows from, size_t width, size_t height, cudaMemcpyKind kind,
                       cudaStream_t stream) {
   if (!width || !height) return cudaSuccess;
+  if (height > 1 && width > std::min(to.pitch, from.pitch))
+    fail("crash", "%s fails: its rows of %zu bytes are wider than a pitch", call, width);
   const auto pageable = [](const char* data, bool said_host) {
     return !is_device_memory(data) && (said_host || size_t(data - self->rank->library) >= library_bytes);
   };
@@ -134,27 +136,4 @@ cudaError_t cudaMemset(void* to, int byte, size_t bytes) {
   fill_rows("cudaMemset", rows(to), byte, bytes, 1, nullptr);
   synchronize(*self->rank->fallback);
   return cudaSuccess;
-}
-
-// The target holds poison until the wait, so a read that comes too early gives a wrong value or a race.
-void cuco_sim::copy_later(void* to, const void* from, size_t bytes, size_t zeros) {
-  ENTER();
-  access(from, bytes - zeros, kRead);
-  access(to, bytes, kWrite);
-  self->copies.push_back({static_cast<char*>(to),
-                          std::string(static_cast<const char*>(from), bytes - zeros).append(zeros, 0), self->batches,
-                          self->site});
-  memset(to, 0xFF, bytes);
-}
-
-void cuco_sim::commit_copies() { ++self->batches; }
-
-void cuco_sim::finish_copies(size_t batches_left) {
-  std::erase_if(self->copies, [&](const LateCopy& copy) {
-    if (copy.batch + batches_left >= self->batches) return false;
-    self->site = copy.site;
-    access(copy.to, copy.data.size(), kWrite);
-    memcpy(copy.to, copy.data.data(), copy.data.size());
-    return true;
-  });
 }

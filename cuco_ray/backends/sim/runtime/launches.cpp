@@ -1,5 +1,5 @@
 // Kernels: blocks wait for room on an SM, then each of their threads gets a fiber.
-#include "world.h"
+#include "async.h"
 
 namespace sim {
 namespace {
@@ -35,12 +35,15 @@ void run_thread() {
   Block& block = *self->block;
   Grid& grid = *block.grid;
   grid.run(grid.closure.get());
+  end_thread_async();
   charge();
   block.end = std::max(block.end, self->time);
   if (self->clock != block.last_clock) block.clock = join(block.clock, block.last_clock = self->clock);
   leave_barriers();
+  leave_cluster();
   if (block.live) retire();
 
+  end_block_async();
   pause(block.end - self->time);
   grid.clock = join(grid.clock, block.clock);
   grid.drained = std::max(grid.drained, block.drained);
@@ -52,10 +55,18 @@ void run_thread() {
   retire();
 }
 
-void start_block(Grid& grid, unsigned index, Sm& sm) {
+// Blocks start cluster by cluster.
+uint3 position_of_block(uint64_t index, dim3 grid, dim3 cluster) {
+  const uint3 inner = position(index % volume(cluster), cluster);
+  const uint3 outer = position(index / volume(cluster), {grid.x / cluster.x, grid.y / cluster.y, grid.z / cluster.z});
+  return {outer.x * cluster.x + inner.x, outer.y * cluster.y + inner.y, outer.z * cluster.z + inner.z};
+}
+
+void start_block(Grid& grid, uint3 index, Sm& sm) {
   const int threads = volume(grid.how.block);
-  Block& block = *new Block{grid.stream->next_key(), position(index, grid.how.grid), &grid, &sm, threads};
+  Block& block = *new Block{grid.stream->next_key(), index, &grid, &sm, threads};
   occupy(sm, grid.how, 1);
+  enter_cluster(block);
   ++grid.running;
   block.warps.resize(whole_warps(threads) / 32);
   std::vector<Actor*> group(threads);
@@ -81,6 +92,7 @@ void run_grid(Grid grid) {
   grid.stream->ran_kernel = true;
   if (grid.stream->grid_counter) memset(grid.stream->grid_counter->data, 0, sizeof(unsigned));
   const uint64_t blocks = volume(grid.how.grid);
+  const dim3 cluster = grid.how.cluster;  // a kernel's __cluster_dims__ become known only as it runs
   for (uint64_t index = 0; index < blocks; ++index) {
     const auto has_room = [&] { return emptiest_sm(*self->rank, grid.how) != nullptr; };
     if (!has_room())
@@ -89,14 +101,18 @@ void run_grid(Grid grid) {
                  self->rank->sms.size(), index, blocks)
               .c_str(),
           has_room);
-    start_block(grid, index, *emptiest_sm(*self->rank, grid.how));
+    start_block(grid, position_of_block(index, grid.how.grid, cluster), *emptiest_sm(*self->rank, grid.how));
   }
   wait_until(nullptr, [&] { return !grid.running; });
   pause(std::max(0.0, grid.drained - self->time));
   self->clock = changed(join(self->clock, grid.clock), Change::settle, self->key);
 }
 
-void check_launch(const cuco_sim::Launch& how, const void* kernel) {
+void check_launch(cuco_sim::Launch& how, const void* kernel) {
+  if (!volume(how.grid) || !volume(how.block))
+    fail("crash", "a launch fails: it has %lu blocks of %lu threads. Launch at least one of each, or skip the launch",
+         volume(how.grid), volume(how.block));
+  check_cluster(how);
   if (volume(how.block) > kBlockThreads || how.block.z > 64 || how.grid.x >> 31 || how.grid.y >> 16 || how.grid.z >> 16)
     fail("crash", "a launch fails: a grid of (%d, %u, %u) blocks with %lu threads each is beyond CUDA's limits",
          int(how.grid.x), how.grid.y, how.grid.z, volume(how.block));
@@ -106,6 +122,8 @@ void check_launch(const cuco_sim::Launch& how, const void* kernel) {
          "a launch fails: it asks for %zu bytes of dynamic shared memory. More than 48 KiB needs "
          "cudaFuncAttributeMaxDynamicSharedMemorySize, and 227 KiB is the most",
          how.shared_bytes);
+  const size_t total = allowed > kDefaultShared ? kSmShared - kReservedShared : kDefaultShared;
+  how.static_shared_limit = std::min(kDefaultShared, total - how.shared_bytes);
   const uint64_t resident = room({}, volume(how.block), how.shared_bytes) * self->rank->sms.size();
   if (how.cooperative && volume(how.grid) > resident)
     fail("crash", "a cooperative launch fails: it has %lu blocks, and %lu can be resident", volume(how.grid), resident);
@@ -117,14 +135,20 @@ void check_launch(const cuco_sim::Launch& how, const void* kernel) {
 cudaError_t cuco_sim::launch(const Launch& how, const void* kernel, void* closure, size_t bytes, void (*run)(void*),
                              void (*drop)(void*)) {
   ENTER();
-  const Grid grid{how, {closure, drop}, bytes, run};
-  if (!volume(how.grid) || !volume(how.block)) return self->rank->last_error = cudaErrorInvalidConfiguration;
-  check_launch(how, kernel);
+  Grid grid{how, {closure, drop}, bytes, run};
+  check_launch(grid.how, kernel);
   sim::submit(how.stream, "a kernel", machine.host_launch, [grid = grid]() mutable {
     grid.stream = &running_stream();
     run_grid(grid);
   });
   return cudaSuccess;
+}
+
+cuco_sim::Launcher cuco_sim::launcher_of(const void* kernel, Launcher launcher) {
+  static std::map<const void*, Launcher> known;
+  if (launcher) return known[kernel] = launcher;
+  ENTER();
+  return known[kernel] ?: (fail("unsupported", "a launch through this void pointer. Pass the kernel itself"), nullptr);
 }
 
 void cuco_sim::check_launch_bounds(int threads, int, int) {
@@ -151,7 +175,9 @@ unsigned* cuco_sim::grid_counter() {
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
-  if (size_t(value) > kSmShared - kReservedShared) return self->rank->last_error = cudaErrorInvalidValue;
+  ENTER();
+  if (size_t(value) > kSmShared - kReservedShared)
+    fail("crash", "cudaFuncSetAttribute fails: it asks for %d bytes of shared memory, and 227 KiB is the most", value);
   self->rank->shared_limits[kernel] = value;
   return cudaSuccess;
 }
@@ -174,7 +200,13 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
                  50 << 20,
                  9,
                  0,
-                 1};
+                 1,
+                 1,
+                 kSmBlocks,
+                 1 << 16,
+                 1 << 16,
+                 {INT32_MAX, 65535, 65535},
+                 {kBlockThreads, kBlockThreads, 64}};
   return cudaSuccess;
 }
 
@@ -190,7 +222,15 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
                                            0,
                                            kSmShared,
                                            kSmShared - kReservedShared,
-                                           1};
+                                           1,
+                                           1,
+                                           kSmBlocks,
+                                           1 << 16,
+                                           1 << 16,
+                                           INT32_MAX,
+                                           65535,
+                                           65535,
+                                           kReservedShared};
   *value = in_order_of_attributes[attribute];
   return cudaSuccess;
 }

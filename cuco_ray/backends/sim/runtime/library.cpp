@@ -4,7 +4,7 @@
 #include <elf.h>
 #include <link.h>
 
-#include "world.h"
+#include "ptx.h"
 
 namespace sim {
 namespace {
@@ -15,7 +15,7 @@ struct Symbol {
 };
 std::map<size_t, Symbol> shared_variables, global_variables;  // by offset
 
-constexpr size_t kDynamic = ~size_t{0}, kDynamicCapacity = 256 << 10;
+constexpr size_t kDynamicCapacity = 256 << 10;
 std::map<std::pair<int, size_t>, std::vector<Allocation*>> spare_shared;  // by rank and variable
 
 std::string short_name(const char* mangled) {
@@ -63,40 +63,56 @@ char* guards() {
   return memory->data;
 }
 
-// Each __shared__ variable is an allocation of its own, so an index beyond one is caught.
-char* shared_address(size_t offset) {
-  if (!offset) return guards();
-  Block& block = *self->block;
-  for (const auto& [variable, memory] : block.shared)
-    if (variable == offset) return memory->data;
+size_t variable_at(size_t offset) {
   const auto found = shared_variables.find(offset);
-  if (found == shared_variables.end()) fail("unsupported", "this form of __shared__ variable");
-  const bool dynamic = found->second.bytes % cuco_sim::dynamic_shared_length == 0;
-  const size_t variable = dynamic ? kDynamic : offset;
-  for (const auto& [other, memory] : block.shared)
-    if (other == variable) return memory->data;
+  if (found == shared_variables.end()) fail("unsupported", "this form of __shared__ variable. Declare a plain array");
+  return found->second.bytes % cuco_sim::dynamic_shared_length ? offset : kDynamicShared;
+}
 
-  std::vector<Allocation*>& spare = spare_shared[{self->rank->index, variable}];
-  if (spare.empty())
-    spare.push_back(
-        dynamic ? allocate(*self->rank, Space::shared, kDynamicCapacity, "dynamic shared memory")
-                : allocate(*self->rank, Space::shared, found->second.bytes, "__shared__ " + found->second.name));
-  Allocation* memory = spare.back();
-  spare.pop_back();
-  memory->born = now;
-  if (dynamic) memory->bytes = block.grid->how.shared_bytes;
-  memset(memory->data, 0xFF, memory->bytes);  // it starts with whatever the last block left
-  block.shared.emplace_back(variable, memory);
-  return memory->data;
+void check_static_size(const Block& block) {
+  size_t bytes = 0;
+  for (const auto& [variable, memory] : block.shared) bytes += variable == kDynamicShared ? 0 : memory->bytes;
+  const cuco_sim::Launch& how = block.grid->how;
+  if (bytes > how.static_shared_limit)
+    fail("crash",
+         "it has %zu bytes or more of __shared__ variables and %zu of dynamic shared memory. The first may be 48 KiB at "
+         "most; so may their sum, or 227 KiB with cudaFuncAttributeMaxDynamicSharedMemorySize",
+         bytes, how.shared_bytes);
 }
 
 }  // namespace
+
+// Each __shared__ variable is an allocation of its own, so an index beyond one is caught.
+char* shared_variable(Block& block, size_t variable) {
+  for (const auto& [other, memory] : block.shared)
+    if (other == variable) return memory->data;
+
+  const bool dynamic = variable == kDynamicShared;
+  std::vector<Allocation*>& spare = spare_shared[{self->rank->index, variable}];
+  if (spare.empty() && dynamic) spare.push_back(allocate(*self->rank, Space::shared, kDynamicCapacity, "dynamic shared memory"));
+  if (spare.empty()) {
+    const Symbol& symbol = shared_variables[variable];
+    spare.push_back(allocate(*self->rank, Space::shared, symbol.bytes, "__shared__ " + symbol.name));
+  }
+  Allocation* memory = spare.back();
+  spare.pop_back();
+  memory->born = now, memory->freed = false;
+  if (dynamic) memory->bytes = block.grid->how.shared_bytes;
+  memset(memory->data, 0xFF, memory->bytes);  // it starts with whatever the last block left
+  block.shared.emplace_back(variable, memory);
+  check_static_size(block);
+  return memory->data;
+}
 
 void* load_library(Rank& rank) {
   const std::string path = format("./rank%d.so", rank.index);
   if (!library_bytes) read_symbols(path.c_str());
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) finish("unsupported", dlerror());
+  if (!library) {
+    const char* error = dlerror();
+    if (strstr(error, "undefined symbol")) finish("unsupported", error);
+    finish("setup", format("it cannot load a kernel: %s. Set TMPDIR to a folder where programs may run.", error));
+  }
   link_map* map;
   dlinfo(library, RTLD_DI_LINKMAP, &map);
   rank.library = reinterpret_cast<char*>(map->l_addr);
@@ -105,7 +121,10 @@ void* load_library(Rank& rank) {
 }
 
 void free_shared(Block& block) {
-  for (const auto& [variable, memory] : block.shared) spare_shared[{memory->rank, variable}].push_back(memory);
+  for (const auto& [variable, memory] : block.shared) {
+    memory->freed = true;  // another block of the cluster may still have a pointer to it
+    spare_shared[{memory->rank, variable}].push_back(memory);
+  }
 }
 
 std::string global_at(size_t offset) {
@@ -124,5 +143,16 @@ extern "C" void* __tls_get_addr(TlsIndex*);
 
 // __shared__ stands for thread_local, and this is how g++ asks for the address of such a variable.
 extern "C" void* __wrap___tls_get_addr(TlsIndex* index) {
-  return sim::self->block ? sim::shared_address(index->offset) : __tls_get_addr(index);
+  if (!self->block) return __tls_get_addr(index);
+  if (!index->offset) return guards();
+  for (const auto& [variable, memory] : self->block->shared)
+    if (variable == index->offset) return memory->data;
+  ENTER();
+  return shared_variable(*self->block, variable_at(index->offset));
+}
+
+extern "C" clock_t __wrap_clock() {
+  ENTER();
+  if (!self->block) fail("contract", "it calls clock, but a kernel reads no host clock");
+  return 2 * cuco_sim::nanoseconds();
 }

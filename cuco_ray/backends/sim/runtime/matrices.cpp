@@ -102,7 +102,7 @@ template <class Sum> void multiply_as(int m, int n, int k, Matrix a, Matrix b, M
 }
 
 void multiply(int m, int n, int k, Matrix a, Matrix b, Matrix c, double alpha, double beta) {
-  if (m <= 0 || n <= 0) return;
+  if (m <= 0 || n <= 0 || mode.scouting) return;
   access_matrix(a, m, k, self->block ? kRead : kUncached);
   access_matrix(b, k, n, self->block ? kRead : kUncached);
   access_matrix(c, m, n, kWrite);

@@ -27,6 +27,8 @@ void cuco_sim::gin_post(const Transfer& post) {
   char* to = inside(post.to, post.bytes, post.get ? rank.index : post.peer, "target");
   char* from = inside(post.from, post.bytes, post.get ? post.peer : rank.index, "source");
   char *flag = inside(post.signal, 8, post.peer, "signal"), *counter = inside(post.counter, 8, rank.index, "counter");
+  cover(self->site, kSharedSiteRan);
+  pause_point();
   if (post.release) release(cuda::memory_order_release, cuda::thread_scope_system);
   pause(machine.memory_latency);
 

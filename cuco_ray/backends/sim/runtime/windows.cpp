@@ -1,5 +1,5 @@
 // NCCL's windows, teams, device communicators and multimem addresses.
-#include "world.h"
+#include "ptx.h"
 
 namespace sim {
 namespace {
@@ -12,6 +12,11 @@ char* address_in(ncclWindow_t window, size_t offset, int64_t rank) {
 
 ncclResult_t refuse(const char* reason) {
   fail("crash", "ncclDevCommCreate fails with ncclInvalidArgument: %s", reason);
+}
+
+template <class T> void check_initialised(const T& given, const char* call, const char* initialiser) {
+  if (given.magic != NCCL_API_MAGIC || given.size != sizeof(T))
+    fail("crash", "%s fails with ncclInvalidUsage: initialise its argument with %s, and not with zeros", call, initialiser);
 }
 
 // Calls `visit` with the address in each member of the team.
@@ -40,6 +45,11 @@ template <class Visit> int multicast(const void* multimem, size_t bytes, Visit v
 }
 
 }  // namespace
+
+void each_multimem(const void* address, size_t bytes, const std::function<void(char*)>& visit) {
+  const auto each = [&](int, char* at) { visit(at); };
+  bytes ? multicast(address, bytes, each) : each_member(address, each);
+}
 
 ncclWindow_t window_of(const void* data, size_t bytes) {
   return new ncclWindow_vidmem{size_t(static_cast<const char*>(data) - arena) % kRankBytes, bytes};
@@ -100,6 +110,7 @@ void cuco_sim::multimem_increase(void* at, int bytes, uint64_t value, cuda::memo
 ncclResult_t ncclDevCommCreate(ncclComm_t, const ncclDevCommRequirements* needs, ncclDevComm* made) {
   ENTER();
   constructor_only("ncclDevCommCreate");
+  check_initialised(*needs, "ncclDevCommCreate", "NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER");
   const int count = ranks.size(), team = machine.team_size, rank = self->rank->index;
   const ncclGinConnectionType_t connection =
       needs->ginForceEnable ? NCCL_GIN_CONNECTION_FULL : needs->ginConnectionType;
@@ -114,7 +125,7 @@ ncclResult_t ncclDevCommCreate(ncclComm_t, const ncclDevCommRequirements* needs,
   const auto take = [](int& total, int more) { return uint32_t(std::exchange(total, total + more)); };
   const auto lsa_barriers = [&](int n) { return ncclLsaBarrierHandle{buffer(n * (team + 1) * sizeof(uint32_t)), n}; };
   const auto gin_barriers = [&](int n, int members) {
-    return ncclGinBarrierHandle{take(comm.ginSignalCount, n * members), n};
+    return ncclGinBarrierHandle{take(comm.ginSignalCount, n * members), n, members};
   };
   comm.lsaBarrier = lsa_barriers(needs->lsaBarrierCount);
   comm.hybridLsaBarrier = lsa_barriers(needs->barrierCount);
@@ -169,7 +180,7 @@ ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam team, int count, ncclLsaBa
 ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t, ncclTeam team, int count, ncclGinBarrierHandle* handle,
                                              ncclDevResourceRequirements* needs) {
   *needs = {.ginSignalCount = count * team.nRanks, .outGinSignalStart = &handle->signal0};
-  handle->nBarriers = count;
+  handle->nBarriers = count, handle->members = team.nRanks;
   return ncclSuccess;
 }
 
@@ -191,6 +202,8 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t, void* buffer, size_t bytes, nccl
   const Allocation* memory = allocation_at(buffer);
   if (!memory || memory->space != Space::symmetric)
     fail("crash", "ncclCommWindowRegister needs memory from ncclMemAlloc");
+  if (size_t(buffer) % NCCL_WIN_REQUIRED_ALIGNMENT)
+    fail("crash", "ncclCommWindowRegister needs an address that is a multiple of %d", NCCL_WIN_REQUIRED_ALIGNMENT);
   *window = window_of(buffer, bytes);
   return ncclSuccess;
 }
@@ -232,8 +245,13 @@ int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam team, int rank) {
 }
 
 ncclResult_t ncclCommQueryProperties(ncclComm_t, ncclCommProperties* properties) {
+  ENTER();
+  check_initialised(*properties, "ncclCommQueryProperties", "NCCL_COMM_PROPERTIES_INITIALIZER");
   const ncclGinType_t gin = machine.gin ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
-  *properties = {self->rank->index,
+  *properties = {sizeof *properties,
+                 NCCL_API_MAGIC,
+                 NCCL_VERSION_CODE,
+                 self->rank->index,
                  int(ranks.size()),
                  0,
                  0,

@@ -39,11 +39,12 @@ void sleep(double microseconds);
 uint64_t nanoseconds();
 
 // Barriers and warps
-int sync_block(int vote);  // returns the sum of the votes
+int sync_block(int vote, int line = 0);  // returns the sum of the votes. A warp's lanes must come from one line
 void barrier_sync(int id, int threads);
 void barrier_arrive(int id, int threads);
 unsigned warp_gather(unsigned mask, uint64_t value, uint64_t* lanes);  // returns the lanes that took part
 unsigned active_lanes();
+void cluster_arrive(bool releases);
 unsigned* grid_counter();
 __attribute__((const)) int lane();
 
@@ -99,9 +100,16 @@ struct Launch {
   cudaStream_t stream = nullptr;
   bool cooperative = false;
   bool early = false;  // it may start before the stream's last kernel has ended
+  dim3 cluster;
+  size_t static_shared_limit = 0;  // the runtime's own
 };
 void wait_for_last_kernel();
-void check_launch_bounds(int threads, int blocks = 0, int cluster_blocks = 0);  // rewrite.py adds the calls
+// rewrite.py adds the calls of these two.
+void check_launch_bounds(int threads, int blocks = 0, int cluster_blocks = 0);
+void declare_cluster(unsigned x, unsigned y = 1, unsigned z = 1);
+// Finds how to launch a kernel of which only the address is left, or with `launcher`, notes that.
+using Launcher = cudaError_t (*)(const Launch&, const void* kernel, void** arguments);
+Launcher launcher_of(const void* kernel, Launcher launcher = nullptr);
 cudaError_t launch(const Launch&, const void* kernel, void* closure, size_t bytes, void (*run)(void*),
                    void (*drop)(void*));
 
@@ -134,3 +142,12 @@ void gin_flush(int context, cuda::memory_order order);
 void wait_at_least(const uint64_t* signal, uint64_t least, int bits, cuda::memory_order order);
 
 }  // namespace cuco_sim
+
+// CUDA's intrinsics for shared addresses and clusters
+__attribute__((const)) size_t __cvta_generic_to_shared(const void* pointer);
+void* __cvta_shared_to_generic(size_t address);
+unsigned __isShared(const void* pointer);
+void* __cluster_map_shared_rank(const void* pointer, unsigned rank);
+dim3 __clusterDim();
+unsigned __clusterRelativeBlockRank();
+void __cluster_barrier_wait();

@@ -24,6 +24,8 @@ enum cublasComputeType_t {
   CUBLAS_COMPUTE_32F_FAST_TF32 = 77
 };
 
+extern "C" {
+
 cublasStatus_t cublasCreate(cublasHandle_t*);
 cublasStatus_t cublasDestroy(cublasHandle_t);
 cublasStatus_t cublasSetStream(cublasHandle_t, cudaStream_t);
@@ -38,6 +40,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t, cublasOperation_t, cub
                                           const void* b, cudaDataType, int ldb, long long stride_b, const void* beta,
                                           void* c, cudaDataType, int ldc, long long stride_c, int batches,
                                           cublasComputeType_t, cublasGemmAlgo_t);
+}
 
 CUCO_SIM_INLINE cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
                                             int m, int n, int k, const void* alpha, const void* a, cudaDataType a_type,

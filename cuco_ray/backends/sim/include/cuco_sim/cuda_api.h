@@ -5,6 +5,9 @@
 
 #define CUDART_VERSION 13000
 #define CUDA_VERSION 13000
+#define __CUDART_API_VERSION 13000
+#define CUDARTAPI
+#define CUDART_CB
 
 struct uint3 {
   unsigned x, y, z;
@@ -28,9 +31,6 @@ enum cudaError {
 using cudaError_t = cudaError;
 using cudaStream_t = struct CUstream_st*;
 using cudaEvent_t = struct CUevent_st*;
-struct alignas(64) CUtensorMap {
-  uint64_t opaque[16];
-};
 
 #define cudaStreamLegacy (reinterpret_cast<cudaStream_t>(1))
 #define cudaStreamPerThread (reinterpret_cast<cudaStream_t>(2))
@@ -52,6 +52,11 @@ enum cudaFuncAttribute {
   cudaFuncAttributePreferredSharedMemoryCarveout = 9,
   cudaFuncAttributeNonPortableClusterSizeAllowed = 14
 };
+enum cudaFuncCache { cudaFuncCachePreferNone, cudaFuncCachePreferShared, cudaFuncCachePreferL1, cudaFuncCachePreferEqual };
+struct cudaFuncAttributes {
+  size_t sharedSizeBytes, constSizeBytes, localSizeBytes;
+  int maxThreadsPerBlock, numRegs, ptxVersion, binaryVersion, cacheModeCA, maxDynamicSharedSizeBytes;
+};
 enum cudaSharedCarveout {
   cudaSharedmemCarveoutDefault = -1,
   cudaSharedmemCarveoutMaxL1,
@@ -69,13 +74,22 @@ enum cudaDeviceAttr {
   cudaDevAttrComputeCapabilityMinor,
   cudaDevAttrMaxSharedMemoryPerMultiprocessor,
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
-  cudaDevAttrCooperativeLaunch
+  cudaDevAttrCooperativeLaunch,
+  cudaDevAttrClusterLaunch,
+  cudaDevAttrMaxBlocksPerMultiprocessor,
+  cudaDevAttrMaxRegistersPerBlock,
+  cudaDevAttrMaxRegistersPerMultiprocessor,
+  cudaDevAttrMaxGridDimX,
+  cudaDevAttrMaxGridDimY,
+  cudaDevAttrMaxGridDimZ,
+  cudaDevAttrReservedSharedMemoryPerBlock
 };
 struct cudaDeviceProp {
   char name[256];
   size_t totalGlobalMem, sharedMemPerBlock, sharedMemPerBlockOptin, sharedMemPerMultiprocessor;
   int warpSize, maxThreadsPerBlock, maxThreadsPerMultiProcessor, multiProcessorCount, l2CacheSize, major, minor;
-  int cooperativeLaunch;
+  int cooperativeLaunch, clusterLaunch, maxBlocksPerMultiProcessor, regsPerBlock, regsPerMultiprocessor;
+  int maxGridSize[3], maxThreadsDim[3];
 };
 enum cudaDataType {
   CUDA_R_32F = 0,
@@ -95,11 +109,14 @@ enum cudaLaunchAttributeID {
   cudaLaunchAttributeCooperative = 2,
   cudaLaunchAttributeClusterDimension = 4,
   cudaLaunchAttributeProgrammaticStreamSerialization = 6,
-  cudaLaunchAttributePriority = 8
+  cudaLaunchAttributePriority = 8,
+  cudaLaunchAttributeMemSyncDomain = 10
 };
+enum cudaLaunchMemSyncDomain { cudaLaunchMemSyncDomainDefault, cudaLaunchMemSyncDomainRemote };
 union cudaLaunchAttributeValue {
   int cooperative, programmaticStreamSerializationAllowed, priority;
   uint3 clusterDim;
+  cudaLaunchMemSyncDomain memSyncDomain;
 };
 struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
@@ -113,6 +130,13 @@ struct cudaLaunchConfig_t {
   unsigned numAttrs;
 };
 
+extern "C" {
+
+inline cudaError_t cudaProfilerStart() { return cudaSuccess; }
+inline cudaError_t cudaProfilerStop() { return cudaSuccess; }
+inline cudaError_t cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
+inline cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDA_VERSION, cudaSuccess; }
+inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 cudaError_t cudaGetLastError();
 cudaError_t cudaPeekAtLastError();
 const char* cudaGetErrorString(cudaError_t);
@@ -154,3 +178,4 @@ cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t = nullptr);
 cudaError_t cudaEventSynchronize(cudaEvent_t);
 cudaError_t cudaEventQuery(cudaEvent_t);
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end);
+}

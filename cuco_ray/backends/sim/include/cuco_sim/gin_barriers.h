@@ -39,6 +39,11 @@ template <class Coop> struct ncclGinBarrierSession {
   void sync(Coop, cuda::memory_order order, ncclGinFenceLevel level = Put | Get) {
     cuco_sim::check_index("GIN barrier", index_, handle_.nBarriers,
                           "worldGinBarrierCount, railGinBarrierCount or barrierCount");
+    if (team_.nRanks > handle_.members)
+      cuco_sim::reject("out of bounds",
+                       "a GIN barrier of %d ranks is given a handle that was made for a team of %d. For all ranks, set "
+                       "worldGinBarrierCount and construct the session with ncclTeamTagWorld()",
+                       team_.nRanks, handle_.members);
     const ncclGinSignal_t signals = handle_.signal0 + index_ * team_.nRanks;
     const bool release = cuco_sim::release_part(order) != cuda::memory_order_relaxed;
     coop_.sync();

@@ -5,7 +5,7 @@
 namespace cooperative_groups {
 
 struct thread_block {
-  static void sync() { __syncthreads(); }
+  static void sync(int line = __builtin_LINE()) { __syncthreads(line); }
   static unsigned thread_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
   static unsigned size() { return blockDim.x * blockDim.y * blockDim.z; }
   static unsigned num_threads() { return size(); }
@@ -34,6 +34,25 @@ struct grid_group {
       cuco_sim::waiting_for(nullptr);
     }
     __syncthreads();
+  }
+};
+
+struct cluster_group {
+  struct arrival_token {};
+  static arrival_token barrier_arrive() { return __cluster_barrier_arrive(), arrival_token(); }
+  static void barrier_wait(arrival_token = {}) { __cluster_barrier_wait(); }
+  static void sync() { barrier_wait(barrier_arrive()); }
+  static unsigned block_rank() { return __clusterRelativeBlockRank(); }
+  static unsigned num_blocks() { return __clusterSizeInBlocks(); }
+  static unsigned thread_rank() { return block_rank() * thread_block::size() + thread_block::thread_rank(); }
+  static unsigned size() { return num_blocks() * thread_block::size(); }
+  static unsigned num_threads() { return size(); }
+  static dim3 dim_blocks() { return __clusterDim(); }
+  static dim3 block_index() {
+    return {blockIdx.x % dim_blocks().x, blockIdx.y % dim_blocks().y, blockIdx.z % dim_blocks().z};
+  }
+  template <class T> static T* map_shared_rank(T* pointer, int rank) {
+    return static_cast<T*>(__cluster_map_shared_rank(const_cast<std::remove_cv_t<T>*>(pointer), rank));
   }
 };
 
@@ -77,10 +96,14 @@ template <unsigned Size, class Parent = void> struct thread_block_tile : coalesc
 };
 
 inline thread_block this_thread_block() { return {}; }
+inline cluster_group this_cluster() { return {}; }
 inline grid_group this_grid() { return {}; }
 inline thread_block_tile<1> this_thread() { return {}; }
 inline coalesced_group coalesced_threads() { return {__activemask()}; }
-template <unsigned Size> thread_block_tile<Size> tiled_partition(const thread_block&) { return {}; }
+template <unsigned Size, class Group> thread_block_tile<Size> tiled_partition(const Group&) { return {}; }
+template <class Group, class Call, class... Args> void invoke_one(const Group& group, Call call, Args&&... args) {
+  if (group.thread_rank() == 0) call(args...);
+}
 template <class Group> void sync(const Group& group) { group.sync(); }
 
 template <class T> struct plus {
@@ -103,6 +126,17 @@ template <class T, class Combine> T reduce(const coalesced_group& group, T value
   const int first = __ffs(group.mask) - 1;
   return cuco_sim::fold(group.mask, value, value,
                         [&](T all, int lane, T other) { return lane == first ? other : combine(all, other); });
+}
+
+template <class T, class Combine = plus<T>> T inclusive_scan(const coalesced_group& group, T value, Combine combine = {}) {
+  const int first = __ffs(group.mask) - 1, own = cuco_sim::lane();
+  return cuco_sim::fold(group.mask, value, value, [&](T all, int lane, T other) {
+    return lane == first ? other : lane <= own ? combine(all, other) : all;
+  });
+}
+template <class T, class Combine = plus<T>> T exclusive_scan(const coalesced_group& group, T value, Combine combine = {}) {
+  const T before = group.shfl_up(inclusive_scan(group, value, combine), 1);
+  return group.thread_rank() ? before : T();
 }
 
 }  // namespace cooperative_groups

@@ -42,6 +42,19 @@ inline Launch configuration(dim3 grid, dim3 block, size_t shared_bytes = 0, cuda
   return {grid, block, shared_bytes, stream};
 }
 
+inline Launch configuration(const cudaLaunchConfig_t& config) {
+  Launch how{config.gridDim, config.blockDim, config.dynamicSmemBytes, config.stream};
+  for (unsigned i = 0; i < config.numAttrs; ++i) {
+    const auto& [id, value] = config.attrs[i];
+    if (id == cudaLaunchAttributeCooperative) how.cooperative = value.cooperative;
+    if (id == cudaLaunchAttributeProgrammaticStreamSerialization)
+      how.early = value.programmaticStreamSerializationAllowed;
+    if (id == cudaLaunchAttributeClusterDimension) how.cluster = value.clusterDim;
+  }
+  return how;
+}
+
+// kernel<<<...>>>(arguments) is rewritten to launcher(..., configuration(...))(arguments).
 template <class Find, class Call> auto launcher(Find find, Call call, Launch how) {
   if constexpr (requires { find(AddressOf()); })
     return [&]<class... Params>(void (*kernel)(Params...)) {
@@ -58,12 +71,20 @@ CUCO_SIM_INLINE cudaError_t submit_array(const Launch& how, void (*kernel)(Param
                 [kernel, ... values = *static_cast<Params*>(args[Index])] { kernel(values...); });
 }
 
-}  // namespace cuco_sim
+// A kernel is cast to void* by way of this.
+struct ErasedKernel {
+  const void* address;
 
-// kernel<<<configuration>>>(arguments) is rewritten to CUCO_SIM_LAUNCH(kernel)(configuration))(arguments).
-#define CUCO_SIM_LAUNCH(...)                                                                                       \
-  ::cuco_sim::launcher([&](auto cuco_take) -> decltype(cuco_take(__VA_ARGS__)) { return cuco_take(__VA_ARGS__); }, \
-                       [=](auto... cuco_args) { __VA_ARGS__(cuco_args...); }, ::cuco_sim::configuration
+  ErasedKernel(const void* address) : address(address) {}
+  template <class... Params> ErasedKernel(void (*kernel)(Params...)) : address(reinterpret_cast<const void*>(kernel)) {
+    launcher_of(address, [](const Launch& how, const void* kernel, void** args) {
+      return submit_array(how, reinterpret_cast<void (*)(Params...)>(kernel), args, std::index_sequence_for<Params...>());
+    });
+  }
+  operator void*() const { return const_cast<void*>(address); }
+};
+
+}  // namespace cuco_sim
 
 template <class... Params> CUCO_SIM_INLINE cudaError_t cudaLaunchKernel(void (*kernel)(Params...), dim3 grid,
                                                                         dim3 block, void** args, size_t shared = 0,
@@ -76,26 +97,22 @@ CUCO_SIM_INLINE cudaError_t cudaLaunchCooperativeKernel(void (*kernel)(Params...
   return cuco_sim::submit_array({grid, block, shared, stream, true}, kernel, args,
                                 std::index_sequence_for<Params...>());
 }
-CUCO_SIM_INLINE cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t = 0, cudaStream_t = nullptr) {
-  cuco_sim::unsupported("a launch through a void pointer");
+CUCO_SIM_INLINE cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** args, size_t shared = 0,
+                                             cudaStream_t stream = nullptr) {
+  return cuco_sim::launcher_of(kernel)({grid, block, shared, stream}, kernel, args);
 }
-CUCO_SIM_INLINE cudaError_t cudaLaunchCooperativeKernel(const void*, dim3, dim3, void**, size_t = 0,
-                                                        cudaStream_t = nullptr) {
-  cuco_sim::unsupported("a launch through a void pointer");
+CUCO_SIM_INLINE cudaError_t cudaLaunchCooperativeKernel(const void* kernel, dim3 grid, dim3 block, void** args,
+                                                        size_t shared = 0, cudaStream_t stream = nullptr) {
+  return cuco_sim::launcher_of(kernel)({grid, block, shared, stream, true}, kernel, args);
+}
+CUCO_SIM_INLINE cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** args) {
+  return cuco_sim::launcher_of(kernel)(cuco_sim::configuration(*config), kernel, args);
 }
 template <class... Params> CUCO_SIM_INLINE cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config,
                                                                           void (*kernel)(Params...),
                                                                           std::type_identity_t<Params>... args) {
-  cuco_sim::Launch how{config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream};
-  for (unsigned i = 0; i < config->numAttrs; ++i) {
-    const auto& [id, value] = config->attrs[i];
-    if (id == cudaLaunchAttributeCooperative) how.cooperative = value.cooperative;
-    if (id == cudaLaunchAttributeProgrammaticStreamSerialization)
-      how.early = value.programmaticStreamSerializationAllowed;
-    if (id == cudaLaunchAttributeClusterDimension && value.clusterDim.x * value.clusterDim.y * value.clusterDim.z > 1)
-      cuco_sim::unsupported("a thread block cluster");
-  }
-  return cuco_sim::submit(how, reinterpret_cast<const void*>(kernel), [=] { kernel(args...); });
+  return cuco_sim::submit(cuco_sim::configuration(*config), reinterpret_cast<const void*>(kernel),
+                          [=] { kernel(args...); });
 }
 
 template <class... Params>
@@ -107,6 +124,28 @@ template <class... Params> cudaError_t cudaOccupancyMaxActiveBlocksPerMultiproce
                                                                                      int threads, size_t shared) {
   return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, reinterpret_cast<const void*>(kernel), threads, shared);
 }
+
+template <class Kernel> cudaError_t cudaOccupancyMaxPotentialBlockSize(int* blocks, int* threads, Kernel kernel,
+                                                                       size_t shared = 0, int limit = 0) {
+  int sms;
+  cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0);
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, kernel, *threads = limit ? limit : 1024, shared);
+  *blocks *= sms;
+  return cudaSuccess;
+}
+template <class Kernel> cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, Kernel kernel, const cudaLaunchConfig_t* config) {
+  const cuco_sim::Launch how = cuco_sim::configuration(*config);
+  int threads;
+  cudaOccupancyMaxPotentialBlockSize(clusters, &threads, kernel, how.shared_bytes, how.block.x * how.block.y * how.block.z);
+  *clusters /= how.cluster.x * how.cluster.y * how.cluster.z;
+  return cudaSuccess;
+}
+// Registers and static shared memory are not known here.
+template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
+  *attributes = {.maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 90, .binaryVersion = 90};
+  return cudaSuccess;
+}
+template <class Kernel> cudaError_t cudaFuncSetCacheConfig(Kernel, cudaFuncCache) { return cudaSuccess; }
 
 template <class T> CUCO_SIM_INLINE cudaError_t cudaMalloc(T** pointer, size_t bytes) {
   return cudaMalloc(reinterpret_cast<void**>(pointer), bytes);
@@ -121,6 +160,10 @@ template <class T> cudaError_t cudaHostGetDevicePointer(T** device, void* host, 
   return cudaHostGetDevicePointer(reinterpret_cast<void**>(device), host, flags);
 }
 
+template <class T> cudaError_t cudaGetSymbolSize(size_t* bytes, const T&) {
+  *bytes = sizeof(T);
+  return cudaSuccess;
+}
 template <class T> cudaError_t cudaGetSymbolAddress(void** pointer, const T& symbol) {
   *pointer = const_cast<void*>(static_cast<const volatile void*>(&symbol));
   return cudaSuccess;

@@ -11,10 +11,22 @@
 #define NCCL_WIN_COLL_SYMMETRIC 1
 #define NCCL_WIN_STRICT_ORDERING 2
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
-#define NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER \
-  {}
-#define NCCL_COMM_PROPERTIES_INITIALIZER \
-  {}
+#define NCCL_SUFFIX ""
+#define NCCL_COMM_NULL NULL
+#define NCCL_UNIQUE_ID_BYTES 128
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_SPLIT_NOCOLOR -1
+#define NCCL_CTA_POLICY_DEFAULT 0
+#define NCCL_CTA_POLICY_EFFICIENCY 1
+#define NCCL_CTA_POLICY_ZERO 2
+#define NCCL_API_MAGIC 0xcafebeef
+#define CUCO_SIM_NCCL_HEAD(type) .size = sizeof(type), .magic = NCCL_API_MAGIC, .version = NCCL_VERSION_CODE
+#define NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER                                                                \
+  {CUCO_SIM_NCCL_HEAD(ncclDevCommRequirements), .ginContextCount = 4, .ginStrongSignalsRequired = true, \
+   .ginVaSignalsRequired = true}
+#define NCCL_COMM_PROPERTIES_INITIALIZER {CUCO_SIM_NCCL_HEAD(ncclCommProperties)}
+#define NCCL_CONFIG_INITIALIZER {CUCO_SIM_NCCL_HEAD(ncclConfig_t)}
 
 using ncclComm_t = struct ncclComm*;
 using ncclWindow_t = struct ncclWindow_vidmem*;
@@ -69,7 +81,7 @@ typedef struct ncclLsaBarrierHandle {
 } ncclLsaBarrierHandle_t;
 typedef struct ncclGinBarrierHandle {
   ncclGinSignal_t signal0;
-  int nBarriers;
+  int nBarriers, members;  // the simulator's own
 } ncclGinBarrierHandle_t;
 
 typedef struct ncclDevResourceRequirements {
@@ -82,19 +94,23 @@ typedef struct ncclDevResourceRequirements {
 } ncclDevResourceRequirements_t;
 
 typedef struct ncclDevCommRequirements {
-  ncclDevResourceRequirements* resourceRequirementsList = nullptr;
-  bool lsaMultimem = false;
-  int barrierCount = 0, lsaBarrierCount = 0, railGinBarrierCount = 0;
-  bool ginForceEnable = false;
-  int ginContextCount = 4, ginSignalCount = 0, ginCounterCount = 0;
-  ncclGinConnectionType_t ginConnectionType = NCCL_GIN_CONNECTION_NONE;
-  bool ginExclusiveContexts = false;
-  int ginQueueDepth = 0, ginTrafficClass = 0, worldGinBarrierCount = 0;
-  bool ginStrongSignalsRequired = true, ginVaSignalsRequired = true;
-  ncclGinType_t ginType = NCCL_GIN_TYPE_NONE;
+  size_t size;
+  unsigned magic, version;
+  ncclDevResourceRequirements* resourceRequirementsList;
+  bool lsaMultimem;
+  int barrierCount, lsaBarrierCount, railGinBarrierCount;
+  bool ginForceEnable;
+  int ginContextCount, ginSignalCount, ginCounterCount;
+  ncclGinConnectionType_t ginConnectionType;
+  bool ginExclusiveContexts;
+  int ginQueueDepth, ginTrafficClass, worldGinBarrierCount;
+  bool ginStrongSignalsRequired, ginVaSignalsRequired;
+  ncclGinType_t ginType;
 } ncclDevCommRequirements_t;
 
 typedef struct ncclCommProperties {
+  size_t size;
+  unsigned magic, version;
   int rank, nRanks, cudaDev, nvmlDev;
   bool deviceApiSupport, multimemSupport;
   ncclGinType_t ginType;
@@ -118,6 +134,21 @@ typedef struct ncclDevComm {
   int firstContext;
 } ncclDevComm_t;
 
+struct ncclUniqueId {
+  char internal[NCCL_UNIQUE_ID_BYTES];
+};
+struct ncclConfig_t {
+  size_t size;
+  unsigned magic, version;
+  int blocking, cgaClusterSize, minCTAs, maxCTAs;
+  const char *netName, *commName;
+  int splitShare, trafficClass, collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer;
+};
+
+extern "C" {
+
+inline ncclResult_t ncclCommCuDevice(ncclComm_t, int* device) { return *device = 0, ncclSuccess; }
+inline ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }
 const char* ncclGetErrorString(ncclResult_t);
 const char* ncclGetLastError(ncclComm_t);
 ncclResult_t ncclGetVersion(int* version);
@@ -160,3 +191,4 @@ ncclResult_t ncclGather(const void* from, void* to, size_t count, ncclDataType_t
 ncclResult_t ncclScatter(const void* from, void* to, size_t count, ncclDataType_t, int root, ncclComm_t, cudaStream_t);
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t, int peer, ncclComm_t, cudaStream_t);
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t, int peer, ncclComm_t, cudaStream_t);
+}

@@ -17,7 +17,10 @@
 
 #include <cuco_sim/async_copies.h>
 #include <cuco_sim/cublas_api.h>
+#include <cuco_sim/driver_api.h>
 #include <cuco_sim/gin_barriers.h>
 #include <cuco_sim/groups.h>
 #include <cuco_sim/launches.h>
+#include <cuco_sim/ptx.h>
+#include <cuco_sim/unsimulated.h>
 #include <cuco_sim/wmma.h>

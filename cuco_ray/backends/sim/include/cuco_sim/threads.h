@@ -6,21 +6,28 @@
 #include "intrinsics.h"
 
 #define __CUDACC__ 1
-// g++ does not instrument the struct arguments and results of calls that it left out of line.
-#define __global__ __attribute__((flatten))
-#define __device__
-#define __host__
+#define __NVCC__ 1
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
+#define __CUDACC_VER_BUILD__ 88
+#define __CUDA_API_VER_MAJOR__ 13
+#define __CUDA_API_VER_MINOR__ 0
+// These outlast preprocessing, and rewrite.py replaces them.
+#define __global__ __global__
+#define __device__ __device__
+#define __host__ __host__
+#define __shared__ __shared__
+#define __launch_bounds__(...) __launch_bounds__(__VA_ARGS__)
+#define __cluster_dims__(...) __cluster_dims__(__VA_ARGS__)
+#define __maxnreg__(...) __maxnreg__(__VA_ARGS__)
 #define __constant__
 #define __grid_constant__
 #define __forceinline__ inline
+#define __inline_hint__
 #define __noinline__
-#define __launch_bounds__(...)
-#define __maxnreg__(...)
-#define __cluster_dims__(...) cuco_sim_has_no___cluster_dims__
 #define __align__(bytes) __attribute__((aligned(bytes)))
+#define __builtin_align__(bytes) __align__(bytes)
 #define __builtin_assume(condition) ((void)0)
-// The runtime answers each look-up of such a variable's address with the running block's copy.
-#define __shared__ thread_local __attribute__((tls_model("global-dynamic")))
 
 // It has a value, so it comes first and no __shared__ variable has offset 0, which the runtime reserves.
 __attribute__((used)) inline thread_local char cuco_sim_first_thread_local = 1;
@@ -29,17 +36,18 @@ __attribute__((used)) inline thread_local char cuco_sim_first_thread_local = 1;
 extern const uint3 threadIdx, blockIdx, blockDim, gridDim;
 constexpr int warpSize = 32;
 
-inline void __syncthreads() { cuco_sim::sync_block(0); }
+inline void __syncthreads(int line = __builtin_LINE()) { cuco_sim::sync_block(0, line); }
 inline int __syncthreads_count(int vote) { return cuco_sim::sync_block(vote != 0); }
 inline int __syncthreads_or(int vote) { return cuco_sim::sync_block(vote != 0) != 0; }
 inline int __syncthreads_and(int vote) { return cuco_sim::sync_block(vote == 0) == 0; }
+inline void __barrier_sync(unsigned id) { cuco_sim::barrier_sync(id, 0); }
 inline void __barrier_sync_count(unsigned id, unsigned threads) { cuco_sim::barrier_sync(id, threads); }
 inline void __syncwarp(unsigned mask = ~0u) { cuco_sim::warp_gather(mask, 0, nullptr); }
 inline unsigned __activemask() { return cuco_sim::active_lanes(); }
 inline void __nanosleep(unsigned nanoseconds) { cuco_sim::sleep(nanoseconds / 1000.0); }
 inline long long clock64() { return cuco_sim::nanoseconds() * 2; }
-#define clock() clock_t(clock64())
 [[noreturn]] inline void __trap() { cuco_sim::reject("crash", "a kernel called __trap()"); }
+[[noreturn]] inline void __brkpt() { cuco_sim::reject("crash", "a kernel called __brkpt()"); }
 inline void cudaGridDependencySynchronize() { cuco_sim::wait_for_last_kernel(); }
 inline void cudaTriggerProgrammaticLaunchCompletion() {}
 
@@ -87,6 +95,9 @@ template <class T> unsigned __match_any_sync(unsigned mask, T value) {
   return cuco_sim::fold(mask, value, 0u,
                         [=](unsigned all, int lane, T other) { return all | unsigned(other == value) << lane; });
 }
+template <class T> unsigned __match_all_sync(unsigned mask, T value, int* alike) {
+  return (*alike = cuco_sim::fold(mask, value, true, [=](bool all, int, T other) { return all && other == value; })) ? mask : 0;
+}
 inline unsigned __ballot_sync(unsigned mask, int vote) {
   return cuco_sim::fold(mask, vote, 0u,
                         [](unsigned all, int lane, int other) { return all | unsigned(other != 0) << lane; });
@@ -121,4 +132,9 @@ template <class T> void __stcg(T* to, std::type_identity_t<T> value) { *to = val
 template <class T> void __stcs(T* to, std::type_identity_t<T> value) { *to = value; }
 template <class T> void __stwt(T* to, std::type_identity_t<T> value) { *to = value; }
 
-inline size_t __cvta_generic_to_shared(const void* pointer) { return reinterpret_cast<size_t>(pointer); }
+inline size_t __cvta_generic_to_global(const void* pointer) { return reinterpret_cast<size_t>(pointer); }
+inline void* __cvta_global_to_generic(size_t address) { return reinterpret_cast<void*>(address); }
+inline unsigned __isGlobal(const void* pointer) { return !__isShared(pointer); }
+inline void __cluster_barrier_arrive() { cuco_sim::cluster_arrive(true); }
+inline void __cluster_barrier_arrive_relaxed() { cuco_sim::cluster_arrive(false); }
+inline unsigned __clusterSizeInBlocks() { return __clusterDim().x * __clusterDim().y * __clusterDim().z; }

@@ -1,0 +1,1 @@
+"""Inline PTX, translated into calls of the simulator's runtime."""
