@@ -69,6 +69,8 @@ def export_kernel(
         _refuse_unproven(source, verdict := _judge_again(job, hardware, source, verdict, say))
     if say and (doubt := files.doubt(job, verdict)):
         say(f"The kernel is not verified: {doubt}. The export runs it only with allow_unverified.")
+    if say and (lost := [time.shape for time in verdict.shapes if verdict.timing == "measured" and time.speedup < 1]):
+        say(f"The kernel lost at {', '.join(lost)}, so the Python package falls back there.")
     files.write(files.render(job, hardware, source, verdict, interface.package_name(job.workload, name)), target)
     return target
 

@@ -3,7 +3,7 @@
 import ast
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -37,6 +37,8 @@ class Call:
         self._fresh = [name for name in workload.outputs if name not in workload.inputs]
         if not self._inputs:
             raise InputError(f"{workload.name} has no input, so a call would not say on which device it is to run.")
+        self.optional = [name for name, spec in workload.inputs.items() if spec.role and workload.function]
+        self._number_equations: dict[str, str] = {}
         function = workload.function or self._implied_function()
         self.module = module_name(function.file)
 
@@ -45,10 +47,15 @@ class Call:
         self.constants: list[str] = []  # that those compare with
         self.numbers: list[Number] = []
         self._tensors: dict[str, str] = {}  # name: code over the parameters
-        self._equations = self._shape_equations()
+        self._only_where = ""  # the ranks that have the argument at hand, if not all
+        self.uses_rank = len(function.results) > 1
         self._schema: list[tuple[str, str, str]] = []
         rebuilt = {name: self._take(value, name, name) for name, value in function.parameters.items()}
-        self.tensors = [self._tensors[name] for name in self._inputs]
+        self.tensors = [self._tensor_code(name) for name in self._inputs]
+        if self.uses_rank:  # which rank takes which form is known only for these
+            self.conditions.insert(0, f"_ranks in {workload.ranks}")
+        places = [place for place, (kind, _, _) in enumerate(self._schema) if kind.startswith("Tensor")]
+        self.tensor_places = tuple(places[list(self._tensors).index(name)] for name in self._inputs)
 
         arguments = _arguments(function)
         if workload.function:  # the defaults may name anything in its file, so they are copied on import
@@ -57,7 +64,7 @@ class Call:
         self.forwarded = _passed(arguments, {name: name for name in rebuilt})
         self.rebuilt = _passed(arguments, rebuilt)
         self.schema = self._operator_parameters()
-        self.solutions = self._solve(self._equations, guess=True)[0]
+        self.solutions = self._solutions_by_role()
 
         self.results = [Result(self._code(when), self._give(value)) for when, value in function.results.items()]
         self.results_use_sizes = any(
@@ -68,24 +75,40 @@ class Call:
     def _code(self, expression: str) -> str:
         return sizes.as_code(expression, self._dims)
 
-    def _shape_equations(self) -> dict[str, str]:
-        specs = enumerate(self._workload.inputs.values())
-        return {f"_t[{i}].shape[{axis}]": text for i, spec in specs for axis, text in enumerate(spec.shape)}
+    def _tensor_code(self, name: str) -> str:
+        if name not in self.optional:
+            return self._tensors[name]
+        role = self._workload.roles[self._workload.inputs[name].role or ""]
+        return f"{self._tensors[name]} if {self._on_ranks(role)} else None"
 
-    def _solve(self, equations: dict[str, str], *, guess: bool) -> tuple[list[tuple[int, str]], list[str]]:
-        """Code for each dimension by its place, and those that no equation gives: they keep their judged value."""
+    def _solve(self, inputs: Sequence[str], *, guess: bool) -> tuple[list[tuple[int, str]], list[str]]:
+        """From these inputs and the numbers: code for each dimension by its place, and the dimensions left open."""
+        equations = self._number_equations | {
+            f"_t[{self._inputs.index(name)}].shape[{axis}]": text
+            for name in inputs
+            for axis, text in enumerate(self._workload.inputs[name].shape)
+        }
         solved: dict[str, str] = {}
-        unsolved = []
-        while len(solved) < len(self._dims):
-            found = sizes.solve(equations, self._dims, list(solved), guess=False)
-            found = found or sizes.solve(equations, self._dims, list(solved), guess=guess)
-            if found is None:
-                name = min((name for name in self._dims if name not in solved), key=self._varies)
-                size = self._sizes[name]
-                found = name, str(size.values[-1] if isinstance(size, Range) else size)
-                unsolved.append(name)
-            solved[found[0]] = found[1]
-        return [(self._dims.index(name), code) for name, code in solved.items()], unsolved
+        left: list[str] = []
+        while len(known := [*solved, *left]) < len(self._dims):
+            found = sizes.solve(equations, self._dims, known, guess=False)
+            if found := found or sizes.solve(equations, self._dims, known, guess=guess):
+                solved[found[0]] = found[1]
+            else:
+                left.append(min((name for name in self._dims if name not in known), key=self._varies))
+        return [(self._dims.index(name), code) for name, code in solved.items()], left
+
+    def _solutions_by_role(self) -> dict[str, list[tuple[int, str]]]:
+        """By a condition on the rank. Outside a tensor's role, a PyTorch step does not have that argument."""
+        workload, found = self._workload, {}
+        roles = list(dict.fromkeys(workload.inputs[name].role for name in self.optional))
+        for rank, ranks in [(rank, count) for count in workload.ranks for rank in range(count)]:
+            own = [role for role in roles if workload.has_role(role, rank, ranks)]
+            condition = " and ".join(f"{'not ' * (r not in own)}({self._code(workload.roles[r])})" for r in roles if r)
+            if condition not in found:
+                inputs = [n for n in self._inputs if n not in self.optional or workload.inputs[n].role in own]
+                found[condition] = self._solve(inputs, guess=True)[0]
+        return found
 
     def _varies(self, name: str) -> int:
         """A range varies most."""
@@ -100,7 +123,7 @@ class Call:
         for name in self._inputs:
             parameters[free(name.lstrip("_") or "x")] = Value(kind="tensor", text=name)
         listed = [*parameters, "*"]
-        for dim in self._solve(self._shape_equations(), guess=False)[1]:
+        for dim in self._solve(self._inputs, guess=False)[1]:
             listed.append(
                 (name := free(dim.lstrip("_") or "n")) + ("" if self._varies(dim) else f"={self._sizes[dim]}")
             )
@@ -115,19 +138,18 @@ class Call:
 
     def _take(self, value: Value, code: str, name: str) -> str:
         """Adds the argument at `code` to the operator's. Returns code that makes it again from those."""
-        if value.kind not in ("tensor", "constant", "size", "varying", "group", "tuple", "list", "dict"):
-            raise InputError(f"The step's argument {name} has another form on some ranks, which an export cannot take.")
+        if value.kind == "by_rank":
+            return self._take_by_rank(value, code, name)
         if value.kind == "group":
             self.group = code
             return "group"
         if value.kind == "tensor":
-            if value.text in self._tensors:
-                self.conditions.append(f"{code} is {self._tensors[value.text]}")
-            else:
+            if value.text not in self._tensors:
                 self._tensors[value.text] = code
-                self.conditions.append(f"_isinstance({code}, _Tensor)")
                 mutable = f"(a{len(self._schema)}!)" if value.text in self._workload.outputs else ""
-                self._schema.append((f"Tensor{mutable}", value.text, ""))
+                self._add_parameter(f"Tensor{mutable}", value.text)
+            first = self._tensors[value.text]
+            self.conditions.append(f"_isinstance({code}, _Tensor)" if first == code else f"{code} is {first}")
             return f"_t[{self._inputs.index(value.text)}]"
         if value.kind in ("size", "varying") or (value.kind == "constant" and _is_number(value.text)):
             return self._take_number(value, code, name)
@@ -145,24 +167,44 @@ class Call:
         pairs = zip(keys, value.items, strict=True)
         return _container(value, [self._take(item, f"{code}[{key!r}]", f"{name}_{key}") for key, item in pairs])
 
+    def _take_by_rank(self, value: Value, code: str, name: str) -> str:
+        outer, tests, rebuilt = self.conditions, [], []
+        for key, item in zip(value.keys, value.items, strict=True):
+            self.conditions, self._only_where = [], self._on_ranks(key)
+            rebuilt.append(f"{self._take(item, code, name)} if {self._only_where} else ")
+            tests.append(f"({' and '.join(self.conditions) or True}) if {self._only_where} else ")
+        self.conditions, self._only_where = [*outer, f"({''.join(tests)}False)"], ""
+        return f"({''.join(rebuilt)}None)"
+
+    def _on_ranks(self, condition: str) -> str:
+        """As code that the step's own parameters cannot confuse."""
+        self.uses_rank = True
+        return re.sub(r"\branks?\b", r"_\g<0>", f"({self._code(condition)})")
+
     def _take_number(self, value: Value, code: str, name: str) -> str:
-        held, name = f"_n[{len(self.numbers)}]", re.sub(r"\W", "_", name, flags=re.ASCII)
-        if value.kind == "size":
-            self._equations[held] = value.text
-        self.conditions.append(f"_isinstance({code}, {'_Integer' if value.kind == 'size' else '_Number'})")
-        self.numbers.append(Number(name, code, self._code(value.text) if value.kind == "size" else value.text))
-        default = value.text if value.kind == "constant" and re.fullmatch(r"[-+.\de]+|True|False", value.text) else ""
-        self._schema.append(("SymInt" if value.kind == "size" else "Scalar", name, default))
+        held, is_size = f"_n[{len(self.numbers)}]", value.kind == "size"
+        judged = self._code(value.text) if is_size else value.text
+        self.conditions.append(f"_isinstance({code}, {'_Integer' if is_size else '_Number'})")
+        if self._only_where:
+            code = f"({code} if {self._only_where} else 0)"
+            judged = judged and f"{judged} if {self._only_where.replace('_rank', 'rank')} else 0"
+        elif is_size:
+            self._number_equations[held] = value.text
+        self.numbers.append(Number(name, code, judged))
+        self._add_parameter("SymInt" if is_size else "Scalar", name, value.text if value.kind == "constant" else "")
         return held
 
+    def _add_parameter(self, kind: str, name: str, default: str = "") -> None:
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        while keyword.iskeyword(name) or any(name == taken for _, taken, _ in self._schema):
+            name += "_"
+        self._schema.append((kind, name, default))
+
     def _operator_parameters(self) -> tuple[tuple[str, str, str], ...]:
-        """Only the last may have defaults. The process group's name ends them."""
+        """The process group's name ends them. Only the last may have defaults."""
+        self._add_parameter("str", "group", '""')
         required = max(place for place, (_, _, default) in enumerate(self._schema) if not default)
-        listed = [
-            (kind, name, default * (place > required)) for place, (kind, name, default) in enumerate(self._schema)
-        ]
-        taken = {name for _, name, _ in listed}
-        return (*listed, ("str", next(name for name in ("group", "group_name", "group_") if name not in taken), '""'))
+        return tuple((kind, name, value * (place > required)) for place, (kind, name, value) in enumerate(self._schema))
 
     def _give(self, value: Value) -> str:
         match value.kind:

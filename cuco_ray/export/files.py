@@ -82,7 +82,6 @@ def _facts(job: Job, hardware: Hardware, source: str, verdict: Verdict, kernel: 
         "gin": any(map(uses_gin, users_code)),
         "cublas": any("cublas" in text for text in kernel.values()),
         "prepares": any(has_prepare or not spec.ordinary for spec in constants),
-        "has_reference": not workload.function and interface.defines(workload, "reference"),
     }
 
 

@@ -115,13 +115,8 @@ def describe(job: Job, verdict: Verdict) -> Interface:
             )
             for shape, ranks in covered
         ),
-        any_order=not workload.function and defines(workload, "check"),
+        any_order=not workload.function and bool(re.search(r"^(def )?check\b", workload.reference or "", re.M)),
     )
-
-
-def defines(workload: Workload, function: str) -> bool:
-    """Whether reference.py has it."""
-    return bool(re.search(rf"^(def {function}\b|{function}\s*=)", workload.reference or "", re.MULTILINE))
 
 
 def _field(name: str) -> str:

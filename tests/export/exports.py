@@ -1,6 +1,7 @@
 """Makes exports from stand-in verdicts, builds them as their README says, and runs scripts on their ranks."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -70,7 +71,9 @@ def verdict_for(source, speedups=(("default", 1.25),)):
 
 def export(workload, source, folder, name, speedups=(("default", 1.25),)):
     job = Job(workload=workload, backend="cuda", shapes=tuple(dict(speedups)), ranks=2)
-    return export_kernel(job, HARDWARE, source, verdict_for(source, speedups), folder, name=name)
+    covered = {"covered": tuple(("default", ranks) for ranks in workload.ranks)}
+    verdict = verdict_for(source, speedups).model_copy(update=covered)
+    return export_kernel(job, HARDWARE, source, verdict, folder, name=name)
 
 
 def check(command, **options):
@@ -94,6 +97,10 @@ def build_library(folder, *settings):
 def install_with_kernel(folder, site):
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-cache-dir", "--target", site]
     check([*pip, folder], env=os.environ | homes() | {"CUCO_KERNEL": "1"})
+
+
+def cases_of(script):
+    return re.findall(r"^def case_(\w+)", script.read_text(), re.MULTILINE)
 
 
 def run_ranks(arguments, env=(), *, python=sys.executable, ranks=2, seconds=200):

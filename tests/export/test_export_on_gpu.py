@@ -14,12 +14,12 @@ from cuco_ray.judge.cases import CaseMaker
 from cuco_ray.judge.oracle import Observed, Oracle
 from cuco_ray.judge.plan import LARGEST, Draw
 from tests.export import builds
-from tests.export.exports import HERE, SHARED_GPU, check, run_ranks
+from tests.export.exports import HERE, SHARED_GPU, cases_of, check, run_ranks
 
 pytestmark = pytest.mark.gpu
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
-CUDA_STEPS = HERE / "ranks/cuda_steps.py"
+CUDA_STEPS, TORCH_STEP = HERE / "ranks/cuda_steps.py", HERE / "ranks/torch_step.py"
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +69,8 @@ def outputs(root):
 
 
 @needs_torch
-@pytest.mark.parametrize("case", re.findall(r"^def case_(\w+)", CUDA_STEPS.read_text(), re.MULTILINE))
-def test_on_both_ranks(outputs, case):
+@pytest.mark.parametrize("case", cases_of(CUDA_STEPS))
+def test_cuda_steps(outputs, case):
     for output in outputs:
         assert f"passed {case} " in output, output
 
@@ -79,3 +79,23 @@ def test_on_both_ranks(outputs, case):
 def test_verify_checks_the_kernel_and_times_it_beside_the_baseline(root):
     output = on_ranks(root, "-m", "norm.verify", "--seconds=0.05", "--shape=default")[0]
     assert "The kernel is right here." in output and "baseline in a CUDA graph" in output
+
+
+@pytest.fixture(scope="module")
+def torch_outputs(root):
+    return on_ranks(root, TORCH_STEP)
+
+
+@needs_torch
+@pytest.mark.parametrize("case", cases_of(TORCH_STEP))
+def test_a_pytorch_step(torch_outputs, case):
+    for output in torch_outputs:
+        assert f"passed {case} " in output, output
+
+
+@needs_torch
+def test_the_example_block_trains_eagerly_compiled_and_in_a_graph(root):
+    """The block's own collectives must be NCCL's to be captured, and PyTorch's may be too old for a shared GPU."""
+    nccl = toolchain.find().nccl_lib / "libnccl.so.2"
+    for output in on_ranks(root, builds.EXAMPLE / "compare.py", LD_PRELOAD=str(nccl)):
+        assert re.findall(r"(\w+): loss .*'fallback': 0", output) == ["eager", "compiled", "graph"]

@@ -46,7 +46,7 @@ class Agreement:
         self._error = ""
         self._stopped = threading.Event()
         # A connection of its own, since a rank that waits for its peers may hold the group's.
-        watched = dist.PrefixStore(prefix, store.clone())  # type: ignore[attr-defined]
+        watched = dist.PrefixStore(prefix, store.clone())
         self._thread = threading.Thread(target=self._watch, args=(watched,), name=f"{name} agreement", daemon=True)
         self._thread.start()
         atexit.register(self.stop)

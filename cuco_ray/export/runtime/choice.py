@@ -27,7 +27,9 @@ class Opinion(NamedTuple):
 def signature(spec: Spec, tensors: Tensors) -> str:
     """What must be the same on all ranks."""
     pairs = zip(spec.inputs, tensors, strict=True)
-    return ", ".join(f"{kind.name}: {t.dtype} {list(t.shape)} on {t.device.type}" for kind, t in pairs)
+    return ", ".join(
+        f"{kind.name}: {t.dtype} {list(t.shape)} on {t.device.type}" for kind, t in pairs if not kind.optional
+    )
 
 
 def autocast_changes(tensors: Tensors) -> bool:

@@ -20,6 +20,7 @@ class Options:
     sms: int = 0
     timeout_seconds: float = 600
     allow_unverified: bool = False
+    skip_self_check: bool = False
 
 
 class Link:
@@ -54,7 +55,7 @@ class Engine:
     addresses: tuple[int, ...]  # of the symmetric tensors
     prepares_each_step: bool = False
     captured: bool = False  # a CUDA graph may hold its memory
-    lent: list[torch.Tensor] = field(default_factory=list)
+    lent: dict[int, torch.Tensor] = field(default_factory=dict)  # symmetric memory by its tensor's place
 
     @classmethod
     def create(
@@ -69,6 +70,7 @@ class Engine:
     ) -> "Engine":
         """`checked` is the place of the shape for the self-check. With `share` it is for some prepared weights."""
         shared = share.handle if share else 0
+        checked = -1 if options.skip_self_check else checked
         limits = options.sms, options.timeout_seconds
         handle, addresses = link.native.create(link.handle, winner, checked, largest, shared, *limits)
         return cls(link, largest, handle, addresses, prepares_each_step=share is None)
@@ -78,12 +80,15 @@ class Engine:
         return all(size <= most if varies else size == most for size, most, varies in triples)
 
     def lend(self, place: int, dims: Dims) -> torch.Tensor:
-        kind = self.link.spec.tensors[place]
-        shape = kind.shape(dims, self.link.ranks)
-        layout = {"shape": (math.prod(shape) * kind.dtype.itemsize,), "typestr": "|u1", "version": 2}
-        memory = SimpleNamespace(__cuda_array_interface__=layout | {"data": (self.addresses[place], False)})
-        self.lent.append(torch.as_tensor(memory, device=self.link.device).view(kind.dtype).view(shape))
-        return self.lent[-1]
+        kind, ranks = self.link.spec.tensors[place], self.link.ranks
+        if place not in self.lent:
+            size = math.prod(kind.shape(self.largest, ranks)) * kind.dtype.itemsize
+            layout = {"shape": (size,), "typestr": "|u1", "data": (self.addresses[place], False), "version": 2}
+            with torch.inference_mode(False):
+                memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=self.link.device)
+                self.lent[place] = memory.view(kind.dtype)
+        shape = kind.shape(dims, ranks)
+        return self.lent[place][: math.prod(shape)].view(shape).detach()
 
     def prepare(self, weights: dict[int, torch.Tensor]) -> None:
         """`weights` has each constant input by its place."""
@@ -111,7 +116,7 @@ class Engine:
             if in_place:
                 increment_version([tensors[place] for place in in_place])
             if lent:
-                increment_version(lent)  # so that autograd notices, if it has saved one
+                increment_version(lent.values())  # so that autograd notices, if it has saved one
             for place in unwritten:
                 outputs[place].zero_()
             return outputs
@@ -132,7 +137,13 @@ class Engine:
                 if copies[place] is not tensors[place]:
                     tensors[place].copy_(copies[place])
 
-        return run
+        def run_with_memory_for_all(tensors: Tensors) -> list[torch.Tensor]:
+            whole = list(tensors)
+            for place in absent:
+                whole[place] = whole[place].new_empty(spec.inputs[place].shape(dims, link.ranks))
+            return run(whole)
+
+        return run_with_memory_for_all if (absent := spec.absent(link.rank, link.ranks)) else run
 
     def close(self) -> None:
         self.link.native.destroy(self.handle)

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,15 @@ from .spec import Dims, Numbers, Spec, Tensors
 def run_function(spec: Spec, tensors: Tensors, numbers: Numbers, group: Any) -> list[torch.Tensor]:
     """The new outputs, as an operator must give them: contiguous, and sharing memory with nothing."""
     assert spec.function
-    result, ranks = spec.function.call(tensors, numbers, group), dist.get_world_size(group)
+    result = spec.function.call(tensors, numbers, group)
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     outputs: list[torch.Tensor] = []
     for kind in spec.fresh:
-        if kind.role(dist.get_rank(group), ranks):
+        if kind.role(rank, ranks):
             found = functools.reduce(operator.getitem, spec.function.ways[kind.name], result)
             outputs.append(owned(found, [*tensors, *outputs]))
         else:
-            dims = spec.fit(tensors, numbers, ranks) if spec.has_dtypes(tensors) else None
+            dims = spec.fit(tensors, numbers, rank, ranks) if spec.has_dtypes(tensors) else None
             outputs.append(tensors[0].new_zeros(0 if dims is None else kind.shape(dims, ranks), dtype=kind.dtype))
     return outputs
 
@@ -36,30 +36,6 @@ def owned(tensor: torch.Tensor, others: Tensors) -> torch.Tensor:
     tensor = getattr(tensor, "trigger_wait", lambda: tensor)()  # a functional collective's result is a wrapper
     shared = tensor.storage_offset() or storage(tensor) in map(storage, others)
     return tensor.clone(memory_format=torch.contiguous_format) if shared else tensor.contiguous()
-
-
-def gradients(
-    spec: Spec, tensors: Tensors, numbers: Numbers, group: Any, upstream: Tensors, wanted: Sequence[bool]
-) -> list[torch.Tensor | None]:
-    """The function's own backward. The kernel keeps no intermediate values, so the function runs once more.
-
-    `upstream` has the gradients of the new outputs, then those of the inputs that are updated in place.
-    """
-    if spec.function is None:
-        raise RuntimeError(
-            f"{spec.name}.step has no gradient, since its workload is written in CUDA. Call it under torch.no_grad(), "
-            "wrap it in an autograd.Function of your own, or export a step that is written in PyTorch."
-        )
-    with torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_(want) for tensor, want in zip(tensors, wanted, strict=True)]
-        inputs = [leaf.clone() if place in spec.in_place else leaf for place, leaf in enumerate(leaves)]
-        outputs = [*run_function(spec, inputs, numbers, group), *(inputs[place] for place in spec.in_place)]
-    pairs = [(output, grad) for output, grad in zip(outputs, upstream, strict=True) if output.requires_grad]
-    if not pairs:
-        raise RuntimeError(f"{spec.name}.step has no gradient: no result of the original function has one.")
-    ends, grads = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(ends, [leaf for leaf in leaves if leaf.requires_grad], grads, allow_unused=True))
-    return [next(found) if want else None for want in wanted]
 
 
 def output_dtypes(spec: Spec, tensors: Tensors) -> list[torch.dtype]:

@@ -56,11 +56,10 @@ def with_gradient(spec: Spec, tensors: Tensors, run: Callable, backward: Callabl
 class Operators:
     """Registers NAME::step and NAME::step_backward. A process group goes by its name; the default one's is empty."""
 
-    def __init__(self, spec: Spec, run: Run) -> None:
-        self._spec, self._run = spec, run
-        names = [name for _, name, _ in spec.parameters]
-        self._tensor_places = [names.index(kind.name) for kind in spec.inputs]
-        self._number_places = [place for place in range(len(names) - 1) if place not in self._tensor_places]
+    def __init__(self, spec: Spec, run: Run, gradients: Callable) -> None:
+        self._spec, self._run, self._gradients = spec, run, gradients
+        self._tensor_places = list(spec.tensor_places)
+        self._number_places = [place for place in range(len(spec.parameters) - 1) if place not in self._tensor_places]
 
         listed = [f"{kind} {name}{default and '=' + default}" for kind, name, default in spec.parameters]
         unchanged = [f"{kind.partition('(')[0]} {name}" for kind, name, _ in spec.parameters]
@@ -126,7 +125,7 @@ class Operators:
         keys, guard = torch.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
         # Inside an operator, the dispatcher may have turned autograd off.
         with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False):
-            found = fallback.gradients(self._spec, tensors, numbers, group, upstream, wanted)
+            found = self._gradients(tensors, numbers, group, upstream, wanted)
         grads: list[torch.Tensor] = []
         for tensor, grad, want in zip(tensors, found, wanted, strict=True):
             if want:
@@ -137,7 +136,7 @@ class Operators:
     def _fake_step(self, *arguments: Any) -> Any:
         spec, (tensors, numbers, group) = self._spec, self._split(arguments)
         ranks = dist.get_world_size(group)
-        dims = spec.fit(tensors, numbers, ranks)
+        dims = spec.fit(tensors, numbers, dist.get_rank(group), ranks)
         if spec.function and (dims is None or not spec.has_dtypes(tensors)):
             return self._result(fallback.run_function(spec, tensors, numbers, group))
         if dims is None:

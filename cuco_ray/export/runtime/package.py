@@ -28,7 +28,7 @@ class Package:
         self._constants = [place for place, kind in enumerate(spec.inputs) if kind.constant]
         self._weights: dict[tuple[int, ...], Weights] = {}  # by their addresses
         self._told: set[str] = set()
-        self._operators = Operators(spec, self._run)
+        self._operators = Operators(spec, self._run, self._gradients)
 
     def call(self, tensors: Tensors, numbers: Numbers, group: Any) -> Sequence[torch.Tensor] | None:
         """The new outputs, or None if the caller is to run the user's function.
@@ -48,7 +48,7 @@ class Package:
             self.spec,
             tensors,
             plan.run or (lambda inputs: self._in_python(plan, inputs, numbers, group)),
-            lambda inputs, *rest: fallback.gradients(self.spec, inputs, numbers, group, *rest),
+            lambda inputs, *rest: self._gradients(inputs, numbers, group, *rest),
         )
 
     def decline(self, group: Any) -> None:
@@ -131,6 +131,17 @@ class Package:
     def _run(self, tensors: Tensors, numbers: Numbers, group: Any) -> Sequence[torch.Tensor]:
         plan = self._plan(tensors, numbers, group)
         return plan.run(tensors) if plan.run else self._in_python(plan, tensors, numbers, group)
+
+    def _gradients(
+        self, tensors: Tensors, numbers: Numbers, group: Any, upstream: Tensors, wanted: Sequence[bool]
+    ) -> list[torch.Tensor | None]:
+        found = self.team(group).backward.gradients(tensors, numbers, group, upstream, wanted)
+        for kind, grad, want in zip(self.spec.inputs, found, wanted, strict=True):
+            if want and grad is None and not kind.output:
+                self.say(
+                    f"gradient of {kind.name}", f"gives {kind.name} no gradient, since the original function does not"
+                )
+        return found
 
     def _in_python(self, plan: Plan, tensors: Tensors, numbers: Numbers, group: Any) -> Sequence[torch.Tensor]:
         if self.spec.function:

@@ -35,6 +35,7 @@ class TensorKind:
     output: bool
     ordinary: bool
     constant: bool
+    optional: bool  # a rank outside its role does not pass it
     role: Callable[[int, int], bool]  # of the rank and the rank count: whether this rank's values count
     valid_rows: str | None
     relative: float  # how far two right results may be apart
@@ -91,7 +92,8 @@ class Spec:
     tensors: tuple[TensorKind, ...]  # the inputs come first
     numbers: tuple[NumberKind, ...]
     parameters: tuple[tuple[str, str, str], ...]  # the operator's: type, name, and default or nothing
-    dims_of: Callable[[Tensors, Numbers, int], Dims]
+    tensor_places: tuple[int, ...]  # of the inputs among those
+    solve: Callable[[list[int], Tensors, Numbers, int, int], None]
     shapes: tuple[Shape, ...]
     doubt: str  # why the kernel is not verified at all; empty if it is
     graph: bool  # it was judged in CUDA graphs
@@ -112,15 +114,28 @@ class Spec:
     def in_place(self) -> tuple[int, ...]:
         return tuple(place for place, kind in enumerate(self.inputs) if kind.output)
 
-    def fit(self, tensors: Tensors, numbers: Numbers, ranks: int) -> Dims | None:
+    def fit(self, tensors: Tensors, numbers: Numbers, rank: int, ranks: int) -> Dims | None:
         """The dimensions at which the inputs have these shapes, if there are any."""
-        try:
-            dims = self.dims_of(tensors, numbers, ranks)
-            shapes = [kind.shape(dims, ranks) for kind in self.tensors]
-        except (IndexError, ZeroDivisionError):
-            return None
-        fits = all(tuple(tensor.shape) == shape for tensor, shape in zip(tensors, shapes, strict=False))
-        return dims if fits and all(size >= 0 for shape in shapes for size in shape) else None
+        absent = self.absent(rank, ranks)
+        for start in self.shapes:  # for the dimensions that no argument gives away
+            solved = list(start.largest)
+            try:
+                self.solve(solved, tensors, numbers, rank, ranks)
+                shapes = [kind.shape(tuple(solved), ranks) for kind in self.tensors]
+            except (IndexError, ZeroDivisionError):
+                return None
+            fits = all(place in absent or tuple(t.shape) == shapes[place] for place, t in enumerate(tensors))
+            if fits and all(size >= 0 for shape in shapes for size in shape):
+                return tuple(solved)
+        return None
+
+    def absent(self, rank: int, ranks: int) -> list[int]:
+        """The places of the inputs for which this rank has only a placeholder."""
+        return [place for place, kind in enumerate(self.inputs) if kind.optional and not kind.role(rank, ranks)]
+
+    @cached_property
+    def has_reference(self) -> bool:
+        return self.reference is not None and hasattr(self.reference(), "reference")
 
     def has_dtypes(self, tensors: Tensors) -> bool:
         return all(tensor.dtype == kind.dtype for tensor, kind in zip(tensors, self.inputs, strict=True))

@@ -1,14 +1,17 @@
 """The ranks of one process group: they settle once how each kind of call is run, and set up what it needs."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from . import choice
+from . import choice, trials
 from .agreement import Agreement
+from .backward import Backward
 from .choice import Opinion, Way
 from .engines import Engine, Link, Options, Weights
 from .spec import Dims, Numbers, Spec, Tensors
@@ -28,7 +31,7 @@ class Plan:
     counter: str  # kernel or fallback
     dims: Dims | None
     engine: Engine | None = None  # None: Python runs it
-    run: Callable[[Tensors], list[torch.Tensor]] | None = None
+    run: Callable[[Tensors], Tensors] | None = None
 
 
 class Team:
@@ -36,24 +39,26 @@ class Team:
         self.spec, self.options, self.say = spec, options, say
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         self.agreement = Agreement(spec.name, group.get_group_store(), self.rank, self.ranks)
+        self.backward = Backward(spec, self.agreement, options.timeout_seconds)
         self.shortcuts: dict[Hashable, Plan] = {}  # by whatever the caller can look up fastest
         self._plans: dict[tuple[str, int], Plan] = {}
         self._link: Link | None = None
         self._engines: dict[tuple[int, Weights | None], Engine] = {}  # by the place of their shape
         self._spares: list[tuple[bool, Engine]] = []  # with whether it is the winner's
         self._failures: dict[Hashable, str] = {}  # set-ups that are not tried again
-        self._buffers: dict[tuple[int, Dims], torch.Tensor] = {}
+        self._lenders: dict[Dims, Engine | None] = {}  # of buffers
+        self._subgroup = None if group is dist.group.WORLD else weakref.ref(group)
 
     def plan(self, key: Hashable, tensors: Tensors, numbers: Numbers, weights: Weights | None) -> Plan:
         """Counts as a call. `key` becomes its shortcut."""
         spec, device = self.spec, tensors[0].device
-        dims = spec.fit(tensors, numbers, self.ranks)
+        dims = spec.fit(tensors, numbers, self.rank, self.ranks)
         opinion = choice.on_tensors(spec, tensors, dims)
         if opinion is None:
             assert dims is not None
             opinion = choice.on_sizes(spec, dims, numbers, self.rank, self.ranks, self.options)
         statement = f"a call with {choice.signature(spec, tensors)}"
-        if not spec.function and numbers and dims is not None:  # these numbers are sizes
+        if dims is not None:
             statement += f" ({spec.describe(dims)})"
         if weights:
             statement += f" and prepared weights number {weights.number}"
@@ -73,20 +78,16 @@ class Team:
         return plan
 
     def buffer(self, place: int, dims: Dims, device: torch.device) -> torch.Tensor:
-        if (place, dims) not in self._buffers:
-            kind = self.spec.tensors[place]
-            opinion = Opinion(Way.PYTHON)
-            if device.type == "cuda" and not kind.ordinary:
-                opinion = choice.on_sizes(self.spec, dims, None, self.rank, self.ranks, self.options)
-            engine = None
-            if self._meet(f"a request for {kind.name} with {self.spec.describe(dims)}", opinion).way == Way.KERNEL:
-                engine = self._attempt(lambda: self._judged_engine(dims, device, None))[0]
-            if engine is None:
-                return torch.empty(kind.shape(dims, self.ranks), dtype=kind.dtype, device=device)
-            self._buffers[place, dims] = engine.lend(place, dims)
-        return self._buffers[place, dims]
+        kind, symmetric = self.spec.tensors[place], device.type == "cuda" and not self.spec.tensors[place].ordinary
+        if symmetric and dims not in self._lenders:
+            opinion = choice.on_sizes(self.spec, dims, None, self.rank, self.ranks, self.options)
+            agreed = self._meet(f"a request for a buffer with {self.spec.describe(dims)}", opinion).way == Way.KERNEL
+            self._lenders[dims] = self._attempt(lambda: self._judged_engine(dims, device, None))[0] if agreed else None
+        if symmetric and (engine := self._lenders[dims]):
+            return engine.lend(place, dims)
+        return torch.empty(kind.shape(dims, self.ranks), dtype=kind.dtype, device=device)
 
-    def baseline(self, dims: Dims, device: torch.device) -> Callable[[Tensors], list[torch.Tensor]] | None:
+    def baseline(self, dims: Dims, device: torch.device) -> Callable[[Tensors], Tensors] | None:
         """For comparisons."""
         if device.type != "cuda":
             return None
@@ -102,7 +103,7 @@ class Team:
         if self._link:
             self._link.close()
         self._link = None
-        for table in (self.shortcuts, self._plans, self._engines, self._spares, self._failures, self._buffers):
+        for table in (self.shortcuts, self._plans, self._engines, self._spares, self._failures, self._lenders):
             table.clear()
 
     def _meet(self, statement: str, own: Opinion) -> Opinion:
@@ -128,7 +129,7 @@ class Team:
                 raise RuntimeError(f"{spec.name}.step cannot be captured: {opinion.reason}.")
             engine, reason = self._attempt(lambda: self._spare(dims, device, winner=False))
             opinion = opinion if engine else Opinion(Way.PYTHON, "set-up", reason)
-        if not (engine or spec.function or spec.reference):
+        if not (engine or spec.function or spec.has_reference):
             raise RuntimeError(f"{spec.name} cannot run, since {opinion.reason}. It has no reference to fall back on.")
         what = "baseline" if engine else "original function" if spec.function else "reference, which is slow"
         self.say(opinion.topic, f"falls back on the {what}: {opinion.reason}")
@@ -151,7 +152,7 @@ class Team:
                 raise RuntimeError(f"{self.spec.name} cannot set itself up in a CUDA graph. Call it once before that.")
             try:
                 result, failure = work(), ""
-            except (ImportError, RuntimeError) as error:
+            except (ImportError, RuntimeError, ValueError, TypeError) as error:
                 failure = f"on rank {self.rank}, {error}"
             if not any(failures := self.agreement.exchange(failure, self.options.timeout_seconds)):
                 return result
@@ -185,13 +186,21 @@ class Team:
         if (place, weights) not in self._engines:
             largest = self.spec.shapes[place].largest
             share = self._judged_engine(dims, device, None) if weights else None
-            engine = self._engines[place, weights] = self._together(
+            engine = self._together(
                 place, lambda: Engine.create(link, largest, self.options, winner=True, checked=place, share=share)
             )
+            if self.spec.function and self._subgroup and not weights:
+                self._together(place, partial(self._compare_with_function, engine, self._subgroup()))
+            self._engines[place, weights] = engine
             if weights:
                 weights.engines.append(engine)
                 weights.prepare()
         return self._engines[place, weights]
+
+    def _compare_with_function(self, engine: Engine, group: Any) -> None:
+        """It was traced on all ranks. On some of them, a function that names global ranks means something else."""
+        if found := trials.difference_from_function(self.spec, engine, group):
+            raise RuntimeError(f"the kernel differs from the function in this process group: {found}")
 
     def _spare(self, dims: Dims, device: torch.device, *, winner: bool) -> Engine:
         link = self._connected(device)

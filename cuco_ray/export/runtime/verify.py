@@ -153,11 +153,10 @@ class _Point:
     def _wrong(self, contender: Contender, inputs: list[torch.Tensor]) -> str:
         """The first rank's finding, on all ranks."""
         got = self._outputs(contender, inputs)
-        if self.spec.reference:
-            found = trials.difference_from_reference(self.spec, self.dims, inputs, got)
-        else:
-            assert self.usual  # or the export could not have run either
-            found = trials.difference(self.spec, got, self._outputs(self.usual, inputs))
+        found = trials.difference_from_reference(self.spec, self.dims, inputs, got) if self.spec.reference else ""
+        if self.usual and not self.spec.has_reference:
+            wanted = self._outputs(self.usual, inputs)
+            found = found or trials.difference(self.spec, got, wanted)
         return next((f"on rank {rank}, {text}" for rank, text in enumerate(_from_all(found)) if text), "")
 
     def _try(self, rival: Contender) -> str | None:

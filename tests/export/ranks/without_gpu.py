@@ -1,5 +1,6 @@
 """Installed exports on a machine without a GPU."""
 
+import collections
 import importlib.util
 import inspect
 import sys
@@ -10,6 +11,7 @@ sys.modules["helpers"] = types.ModuleType("helpers")  # the application's own, o
 
 import layer  # noqa: E402
 import linear  # noqa: E402
+import rooted  # noqa: E402
 import shaped  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
@@ -57,6 +59,21 @@ def case_values_and_gradients_are_the_originals():
             assert_close((y, x.grad, w.grad), (summed(x @ w.T), upstream @ w, upstream.T @ x))
 
 
+def case_a_backward_repeats_only_what_it_needs():
+    def operations(loss):
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        return collections.Counter(event.name for event in profile.events())
+
+    for _ in range(2):
+        (x, w), upstream = linear_inputs(9, grad=True), torch.randn(9, 32)
+        gains = [torch.randn(8, requires_grad=True) for _ in range(2)]
+        cheap = operations((torch.ops.linear.step(x, w) * upstream).sum())
+        whole = operations(torch.ops.shaped.step(torch.randn(3, 8), torch.randn(3, 8), *gains).sum())
+        assert_close((x.grad, w.grad), (upstream @ w, upstream.T @ x))
+    assert (cheap["gloo:all_reduce"], whole["gloo:all_reduce"]) == (0, 1), (cheap, whole)
+
+
 def case_other_shapes_and_dtypes_compile():
     x, w = torch.randn(2, 3, 16).double(), torch.randn(32, 16).double()
     assert_close(compiled(linear.step)(x, w).float(), summed(x @ w.T))
@@ -76,8 +93,15 @@ def case_updates_in_place_lists_constants_and_groups():
         return loss, torch.autograd.grad(loss, [x, state, *gains])
 
     options = {"eps": 0.5, "group": dist.new_group()}
-    for run, given in ((model, {"mode": "mean"}), (model, options), (compiled(model), options)):
+    for run, given in ((model, {"mode": "mean"}), (model, options), *[(compiled(model), options)] * 2):
         assert_close(trained(run, shaped.step, **given), trained(model, shaped._workload.original, **given))
+
+
+def case_arguments_and_results_may_differ_between_ranks():
+    x, parts = torch.full([5], 2.0), [torch.full([5], 3.0), torch.full([5], 4.0)]
+    for step in (rooted.step, compiled(rooted.step)):
+        own, total = step(x, None if rank else parts)
+        assert_close((own, total), (x + parts[rank], None if rank else torch.full([5], 14.0)))
 
 
 def case_a_cuda_workload_falls_back_on_its_reference():

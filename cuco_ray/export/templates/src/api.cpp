@@ -50,7 +50,7 @@ struct API(instance) {
     require_equal_dims();
     choose_parts();
     for (const Part& part : parts)
-      if (part.shape) self_check(machine, *part.shape, options);
+      if (part.shape && !options.skip_self_check) self_check(machine, *part.shape, options);
     for (Part& part : parts) {
       part.instance = std::make_unique<Instance>(winner, machine, stream, part.largest, buffers, options);
       stream = part.instance->stream;
