@@ -115,7 +115,8 @@ class Oracle:
                 theirs = self._values(case, step.baseline[rank], name)
             tolerance = self._tolerances.of(case, rank, name, spec, expected, theirs)
         if each is not None:
-            tighter = min(tolerance.atol / spec.atol, 1) if spec.atol else 1
+            # The reference knows its own rounding on these very inputs, so at most half of that is taken away.
+            tighter = min(max(tolerance.atol / spec.atol, 0.5), 1) if spec.atol else 1
             tolerance = replace(tolerance, each=each * tighter + max(tolerance.atol - spec.atol, 0))
         if case.draw.values is Values.NUDGED or (expected is None and not plain):
             return None

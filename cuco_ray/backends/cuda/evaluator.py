@@ -16,6 +16,7 @@ from cuco_ray.backends.cuda.bank import Shelves
 from cuco_ray.backends.cuda.machine import Machine, Seating
 from cuco_ray.backends.cuda.messages import Form
 from cuco_ray.backends.cuda.node import Node, Ranks, Results, Setting
+from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes, compute_times
 from cuco_ray.backends.cuda.timing import Samples, describe_kernels
 from cuco_ray.backends.cuda.trouble import BASELINE, Trouble, root_cause
 from cuco_ray.backends.interface import Build
@@ -65,6 +66,7 @@ class CudaEvaluator:
         self._baseline_us: dict[str, float] = {}  # by shape, as are its forms
         self._forms: dict[str, Form] = {}
         self._failed_forms: set[Form] = set()
+        self._pytorch: dict[str, ComputeTimes] = {}
         self._unfair = False
         self._patience = 1
         self._quick = Passed("")  # of the last build
@@ -77,6 +79,11 @@ class CudaEvaluator:
         self._baseline, main = baseline, self._machine.main
         try:
             with self._turn():
+                if self._job.workload.function and not self._machine.why_untimed(main):
+                    gpu = self._machine.gpu
+                    self._pytorch = {
+                        name: compute_times(self._job, name, gpu.arch, gpu.name) for name in self._job.shapes
+                    }
                 self._hardware = self._open(main)
                 link = self._all(main, Ranks.measure_link)[0] if main.ranks > 1 and not main.loopback else {}
                 for check in self._plan(baseline, "quick"):
@@ -157,7 +164,11 @@ class CudaEvaluator:
                 passed.kernels = passed.kernels or kernels
                 if depth:
                     self._have_timed.add(seating)
-                    passed.samples.append(self._time(seating, check.shape, depth, bar=bar))
+                    excess = 0.0
+                    if theirs := self._pytorch.get(check.shape):
+                        excess = theirs.excess_us(self._baseline_us[check.shape], self._hardware.sms)
+                        passed.checks.append(str(theirs))
+                    passed.samples.append(self._time(seating, check.shape, depth, bar=bar, excess_us=excess))
         return passed
 
     def _check_in_full(self, build: Build, main: Seating) -> Passed:
@@ -303,7 +314,9 @@ class CudaEvaluator:
         passed.covered += [(name, check.ranks) for name, dims in shapes.items() if dims == shapes[check.shape]]
         return results
 
-    def _time(self, seating: Seating, shape: str, depth: Depth, *, bar: float, checked: bool = True) -> Samples:
+    def _time(
+        self, seating: Seating, shape: str, depth: Depth, *, bar: float, checked: bool = True, excess_us: float = 0
+    ) -> Samples:
         shelves = self._shelves(seating, shape)
         checks = max(1, CHECKED_BYTES // max(shelves.snapshot_bytes * seating.ranks, 1)) if checked else 0
 
@@ -320,7 +333,7 @@ class CudaEvaluator:
                     samples.device_us[turn.side].append(device_us)
                     samples.host_us[turn.side].append(host_us)
 
-        samples = Samples(shape, self._step_us(seating, shape), take)
+        samples = Samples(shape, self._step_us(seating, shape), take, excess_us)
         if depth == "final":
             samples.measure(self._job.judge.final_samples)
         else:

@@ -22,9 +22,9 @@ class Samples:
     shape: str
     step_us: float
     take: Callable[["Samples", int], None]  # adds up to so many pairs
+    excess_us: float = 0  # of the baseline's compute over the user's own, which is not there to be won
     device_us: dict[Side, list[float]] = field(default_factory=lambda: {"kernel": [], "baseline": []})
     host_us: dict[Side, list[float]] = field(default_factory=lambda: {"kernel": [], "baseline": []})
-    kernels: list[dict[str, Any]] = field(default_factory=list)
 
     def race(self, bar: float, most: int) -> None:
         """Sample for as long as the kernel might still reach `bar`."""
@@ -48,8 +48,12 @@ class Samples:
         speed-up but never add to it.
         """
         host = {side: self._launch_us(side) for side in self.host_us}
-        paced = {side: [max(us, host[side]) for us in times] for side, times in self.device_us.items()}
-        both = (paired(self.shape, times["baseline"], times["kernel"]) for times in (self.device_us, paced))
+        kept = 1 - self.excess_us / max(self.step_us, 1e-9)
+        device: dict[Side, list[float]] = self.device_us | {
+            "baseline": [kept * us for us in self.device_us["baseline"]]
+        }
+        paced = {side: [max(us, host[side]) for us in times] for side, times in device.items()}
+        both = (paired(self.shape, times["baseline"], times["kernel"]) for times in (device, paced))
         return min(both, key=lambda time: time.speedup)
 
     def describe(self) -> list[str]:

@@ -17,8 +17,10 @@ from cuco_ray import workloads
 from cuco_ray.backends import cascade
 from cuco_ray.backends.cuda import compiler, devices, messages, node, toolchain
 from cuco_ray.backends.cuda.evaluator import CudaEvaluator
+from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes
 from cuco_ray.backends.interface import Build
 from cuco_ray.errors import BaselineError, SetupError
+from cuco_ray.judge import reference
 from cuco_ray.model.job import Job
 from cuco_ray.model.workload import Range
 
@@ -259,6 +261,19 @@ def test_where_the_machine_may_be_the_cause_a_hang_must_come_again(start, monkey
 def test_on_a_quiet_machine_one_hang_is_enough(start):
     evaluator, _ = start()
     assert evaluator.judge(kernel(50, when={"step": 3}, reports="hang", once=True)).cause == "hang"
+
+
+def test_a_pytorch_steps_baseline_counts_with_pytorchs_faster_compute(start, monkeypatch):
+    times = ComputeTimes(baseline_us=50, eager_us=30, sms=24)
+    monkeypatch.setattr("cuco_ray.backends.cuda.evaluator.compute_times", lambda *_: times)
+    plain = reference.Reference.__init__
+    monkeypatch.setattr(
+        reference.Reference, "__init__", lambda it, w: plain(it, w.model_copy(update={"function": None}))
+    )
+    evaluator, _ = start(function="scripted")
+    verdict = evaluator.judge(kernel(40))
+    assert verdict.speedup == pytest.approx(2, rel=0.02)
+    assert str(times) in verdict.checks
 
 
 def test_a_flood_of_output_is_stopped(start):
