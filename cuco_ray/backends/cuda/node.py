@@ -63,7 +63,7 @@ class Results:
     host_us: list[float]
     checksums: list[tuple[int, Checksums]]  # for each checked turn, with its case's number
     kernels: list[dict[str, Any]]  # what the kernel has launched
-    sends: bool  # whether it has called ncclSend or ncclRecv
+    sends: bool  # whether it has made NCCL send or receive, as an all-to-all does too
     notes: list[str]
 
 

@@ -40,13 +40,44 @@ template <const char* Name, class Result, class... Parameters> Result call_real(
   return checked(Name, (InCall(Name), real(arguments...)));
 }
 
+constexpr bool made_of_sends(std::string_view call) {
+  return call == "ncclSend" || call == "ncclRecv" || call == "ncclAlltoAll" || call == "ncclGather" || call == "ncclScatter";
+}
+
+size_t bytes_of(size_t count, ncclDataType_t type) {
+  constexpr size_t kItemBytes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+  return count * kItemBytes[type];
+}
+
+// Each says whether the runner carries out the call itself, as the form direct_sends asks.
+template <const char* Name> bool divert(const void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t, cudaStream_t stream) {
+  return running->divert(stream, [&] { running->add_transfer(std::string_view(Name) == "ncclSend", data, bytes_of(count, type), peer); });
+}
+
+template <const char* Name>
+bool divert(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t, cudaStream_t stream) {
+  constexpr bool gathers = std::string_view(Name) == "ncclGather", scatters = std::string_view(Name) == "ncclScatter";
+  return running->divert(stream, [&] {
+    const size_t bytes = bytes_of(count, type);
+    for (int turn = 0, rank = running->rank; turn < running->ranks; ++turn) {
+      const int peer = (rank + turn) % running->ranks;
+      if (gathers ? peer == root : !scatters || rank == root)
+        running->add_transfer(true, (const char*)from + (gathers ? 0 : peer * bytes), bytes, peer);
+      if (scatters ? peer == root : !gathers || rank == root)
+        running->add_transfer(false, (char*)to + (scatters ? 0 : peer * bytes), bytes, peer);
+    }
+  });
+}
+
+template <const char* Name> bool divert(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+  return divert<Name>(from, to, count, type, -1, comm, stream);
+}
+
 template <const char* Name, class Result, class... Parameters> Result enqueues(Parameters... arguments) {
   (note(Name, arguments), ...);
   if constexpr (std::is_same_v<Result, ncclResult_t>) running->before_nccl_call(Name);
-  if constexpr (constexpr std::string_view name = Name; name == "ncclSend" || name == "ncclRecv") {
-    const auto [data, count, type, peer, comm, stream] = std::tuple(arguments...);
-    if (running->divert(name == "ncclSend", data, count, type, peer, stream)) return ncclSuccess;
-  }
+  if constexpr (constexpr std::string_view name = Name; made_of_sends(name))
+    if (divert<Name>(arguments...)) return ncclSuccess;
   const Result result = call_real<Name, Result>(arguments...);
   if constexpr (std::is_same_v<Result, ncclResult_t>) running->after_nccl_call();
   return result;

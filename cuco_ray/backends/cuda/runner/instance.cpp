@@ -255,17 +255,20 @@ void Instance::after_nccl_call() {
   if (!open_groups_) before_waiting_kernel();
 }
 
-bool Instance::divert(bool sending, const void* data, size_t count, ncclDataType_t type, int peer, cudaStream_t used) {
+bool Instance::divert(cudaStream_t used, const std::function<void()>& add) {
   sends |= in_step;
   if (!in_step || layout.form != Form::direct_sends) return false;
-  if (transfers_.count == kMaxTransfers || (transfers_.count && used != transfer_stream_))
-    fail("call failed", "A group has too many sends, or several streams, for direct sends.");
-  constexpr size_t kItemBytes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};  // by ncclDataType_t
-  Inbox* const inboxes = reinterpret_cast<Inbox*>(siblings.at(sending ? peer : rank)->inboxes->data);
-  transfers_.at[transfers_.count++] = {inboxes + (sending ? rank : peer), (char*)data, count * kItemBytes[type], peer, sending};
+  if (transfers_.count && used != transfer_stream_) fail("call failed", "A group of direct sends has several streams.");
   transfer_stream_ = used;
-  if (!open_groups_) launch_transfers();
+  add();
+  if (!open_groups_) launch_transfers(), after_nccl_call();
   return true;
+}
+
+void Instance::add_transfer(bool sending, const void* data, size_t bytes, int peer) {
+  if (transfers_.count == kMaxTransfers) fail("call failed", "A group has too many direct sends.");
+  Inbox* const inboxes = reinterpret_cast<Inbox*>(siblings.at(sending ? peer : rank)->inboxes->data);
+  transfers_.at[transfers_.count++] = {inboxes + (sending ? rank : peer), (char*)data, bytes, peer, sending};
 }
 
 void Instance::launch_transfers() {

@@ -47,8 +47,9 @@ class Instance final : public cuco_ray::Context {
   void launch(const void* function, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream);
   void before_nccl_call(std::string_view call);
   void after_nccl_call();
-  // Whether the runner carries out this send or receive itself, as the form direct_sends asks.
-  bool divert(bool sending, const void* data, size_t count, ncclDataType_t, int peer, cudaStream_t);
+  // Notes a call that is made of sends. In the form direct_sends, it has `add` list them, and returns true.
+  bool divert(cudaStream_t, const std::function<void()>& add);
+  void add_transfer(bool sending, const void* data, size_t bytes, int peer);
   cudaError_t wait_for_gpu(const char* call, const std::function<cudaError_t()>& wait);
 
   Rank& owner;
@@ -56,7 +57,7 @@ class Instance final : public cuco_ray::Context {
   View view;
   bool in_step = false;
   int prepared_at = -1;  // the weights' place in the last prepare()
-  bool sends = false;    // a step has called ncclSend or ncclRecv
+  bool sends = false;    // a step has made NCCL send or receive
   bool reads_back = false;  // a step has waited for the GPU, so its sizes may depend on data
   std::set<std::vector<int64_t>> stepped_dims;
   std::vector<void*> objects;
