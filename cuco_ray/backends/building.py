@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class Compiled:
     log: str
 
 
-class Uncached(Exception):
+class _Uncached(Exception):
     """Ends a build with a verdict that stays out of the cache, as one must that may differ next time."""
 
     def __init__(self, verdict: Verdict) -> None:
@@ -75,7 +75,7 @@ def compile_cached(
 
     try:
         folder = cache.entry(kind, cache.digest([*identity, *(part for item in files.items() for part in item)]), fill)
-    except Uncached as uncached:
+    except _Uncached as uncached:
         return uncached.verdict
     except cache.Unwritable as error:
         return Verdict.error("build", "machine", str(error), retry=True)
@@ -88,23 +88,14 @@ def compile_cached(
 def _check_failure(done: process.Finished, source: str, seconds: float) -> None:
     if done.limit == "cpu":
         message = f"It did not compile within {seconds:g} s (judge.compile_seconds). Unroll or instantiate less."
-        raise Uncached(Verdict.rejected("build", "compile time", message))
+        raise _Uncached(Verdict.rejected("build", "compile time", message))
     if done.limit not in ("", "time"):
-        raise Uncached(Verdict.rejected("build", "too large", f"Its compiler {done.problem}."))
+        raise _Uncached(Verdict.rejected("build", "too large", f"Its compiler {done.problem}."))
     by_signal = (
         done.code is None or done.code < 0 or done.code - 128 in signal.valid_signals()
     )  # as a shell reports one
     if by_signal or _MACHINE_TROUBLE.search(done.output):
         problem = f"The compiler {done.problem or 'was stopped'}, working in {cache.root()}. {done.output[-500:]}"
-        raise Uncached(Verdict.error("build", "machine", problem.strip(), retry=True))
+        raise _Uncached(Verdict.error("build", "machine", problem.strip(), retry=True))
     if not _SOURCES_FAULT.search(done.output):
-        raise Uncached(Verdict.rejected("build", "compile error", first_errors(done.output, source)))
-
-
-def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path | Verdict:
-    try:
-        return cache.entry(kind, key, fill)
-    except Uncached as uncached:
-        return uncached.verdict
-    except cache.Unwritable as error:
-        return Verdict.error("build", "machine", str(error), retry=True)
+        raise _Uncached(Verdict.rejected("build", "compile error", first_errors(done.output, source)))

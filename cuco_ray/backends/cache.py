@@ -4,13 +4,12 @@ import contextlib
 import hashlib
 import json
 import os
-import posixpath
 import re
 import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +17,6 @@ import filelock
 
 from cuco_ray.errors import SetupError
 
-INCLUDE = Path(__file__).parents[1] / "include"
 DEFAULT_GIB = 4
 
 _CONTENTS = "contents.json"  # of an entry. Its time is that of the entry's last use
@@ -55,26 +53,6 @@ def digest(parts: Iterable[str | bytes]) -> str:
 def folder_digest(folder: Path) -> str:
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
     return digest(part for path in files for part in (str(path.relative_to(folder)), path.read_bytes()))
-
-
-def included(source: str, headers: Mapping[str, str]) -> dict[str, str]:
-    """Each of our headers, and of the workload's `headers`, that `source` may include at any depth, by its name.
-
-    A header that is missed would leave a stale build in the cache, so an include counts even in a comment.
-    """
-    found: dict[str, str] = {}
-    texts = [source]
-    for text in texts:
-        for name in map(posixpath.normpath, re.findall(r'#\s*include\s*[<"]([^>"\n]+)', text)):
-            if name not in found and (name in headers or name in _own_headers()):
-                found[name] = headers[name] if name in headers else _own_headers()[name].read_text()
-                texts.append(found[name])
-    return found
-
-
-@cache
-def _own_headers() -> dict[str, Path]:
-    return {f"cuco_ray/{path.name}": path for path in (INCLUDE / "cuco_ray").iterdir()}
 
 
 def entry(kind: str, key: str, fill: Callable[[Path], None]) -> Path:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cuco_ray.errors import SetupError
+from cuco_ray.model import ptx
 from cuco_ray.model.blocks import BlockError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -39,7 +40,7 @@ class Prompter:
         self._context_tokens = served.context_tokens
         self._room = int((served.context_tokens - served.reply_tokens) * _CHARACTERS_PER_TOKEN) - _REQUEST_CHARACTERS
         parts = reference.pages(job, hardware)
-        facts = {"job": job, "workload": job.workload, "hardware": hardware, "parts": parts}
+        facts = {"job": job, "workload": job.workload, "hardware": hardware, "parts": parts, "ptx": ptx.SUMMARY}
         facts |= {"choices": design_space.choices(hardware), "refused": design_space.refused(hardware)}
 
         # In order of need: what does not fit is left out, and the rest keeps its place.
