@@ -14,6 +14,7 @@ _FILE = "reference.py"
 class Reference:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload.name
+        self._file = workload.function.file if workload.function and workload.reference is None else _FILE
         self._names: dict[str, Any] = {"__name__": "reference"}
         if workload.function:
             require_torch()
@@ -47,4 +48,4 @@ class Reference:
             raise self.fault(f"{where}{type(error).__name__}: {error}") from error
 
     def fault(self, problem: str) -> InputError:
-        return InputError(f"{_FILE} of {self._workload}: {problem}")
+        return InputError(f"{self._file} of {self._workload}: {problem}")

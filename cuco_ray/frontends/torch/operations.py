@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ Path = tuple[str, ...]  # of a tensor: "argument" or "result", and the keys that
 FUSED_HEAD_DIMS = (32, 64, 128)  # those of attention.cuh
 
 # PyTorch leaves these out, or puts them in, where an extent is 1.
-_LAYOUT = frozenset(("view", "expand", "permute", "slice", "select", "as_strided", "clone"))
+_LAYOUT = frozenset(("view", "expand", "permute", "clone"))
 
 
 class Unlowered(Exception):
@@ -52,6 +52,10 @@ class Operation:
         return dataclasses.replace(self, outs=outs, args=walk(self.args), options=options)
 
 
+def work_among(operations: Iterable[Operation]) -> list[Operation]:
+    return [each for each in operations if each.name not in _LAYOUT]
+
+
 @dataclass(frozen=True)
 class Slot:
     """A tensor among the arguments or results."""
@@ -88,12 +92,15 @@ class Trace:
         return self._parts[1]
 
     @cached_property
+    def work(self) -> list[Operation]:
+        return work_among(self.operations)
+
+    @cached_property
     def outline(self) -> tuple[Any, ...]:
         """Equal for traces that took the same way through the user's code."""
         return tuple(
             each.args[0] if each.name in ("input", "output") else (each.line, each.name.replace("bmm", "mm"))
-            for each in self.operations
-            if each.name not in _LAYOUT
+            for each in self.work
         )
 
 

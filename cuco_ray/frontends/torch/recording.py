@@ -233,7 +233,8 @@ class Recorder(RankMode):
             target.known.copy_(values)
 
     def _compute(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func.namespace == "aten":
+        composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+        if func.namespace == "aten" and not composite:
             if (result := self._decomposed(SIMPLER.get(name), func, args, kwargs)) is not NotImplemented:
                 return result
             options = {key: value for key, value in kwargs.items() if key not in _SETTINGS}
@@ -244,7 +245,7 @@ class Recorder(RankMode):
         known = all(x.root.known for x in _tensors((args, kwargs)))
         if torch.Tag.data_dependent_output in func.tags:
             return func(*mapped(Traced.values_, args), **kwargs)
-        if func._can_decompose():
+        if composite:
             decomposition = func.decompose
         elif torch.Tag.dynamic_output_shape in func.tags or name == "index_put":
             if not known:

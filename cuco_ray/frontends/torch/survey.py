@@ -92,7 +92,7 @@ class Survey:
             sample, other = self.attempt(dims, ranks), self.attempt(model, ranks)
             if not (isinstance(sample, Sample) and isinstance(other, Sample) and sample.is_like(other)):
                 return []
-            if not all(map(math.prod, sample.input_shapes)):
+            if any(0 in shape for shape in sample.shapes) and not any(0 in shape for shape in other.shapes):
                 return []
             found.append(sample)
         return found[::-1]

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cuco_ray.codegen.domain import ZERO, Domain, Point, count
 from cuco_ray.frontends.torch.fitting import Fitter, Unfit, condition
-from cuco_ray.frontends.torch.operations import Operation, Path, Trace
+from cuco_ray.frontends.torch.operations import Operation, Path, Trace, work_among
 from cuco_ray.frontends.torch.survey import Plan
 from cuco_ray.model.size import Size
 
@@ -24,7 +24,8 @@ class Symbolic:
 @dataclass
 class _Group:
     traces: list[tuple[Point, Trace]] = field(default_factory=list)
-    points: list[Point] = field(default_factory=list)  # also where an extent of 1 made PyTorch take a short cut
+    short_cuts: list[tuple[Point, Trace]] = field(default_factory=list)  # that PyTorch took where an extent is 1
+    points: list[Point] = field(default_factory=list)  # of both
 
 
 def generalize(plan: Plan, names: Names) -> list[Symbolic]:
@@ -38,8 +39,7 @@ def generalize(plan: Plan, names: Names) -> list[Symbolic]:
         model = general[point["ranks"], point["rank"], trace.outline]
         group = groups.setdefault((model.structure, str(names[point["ranks"], point["rank"]])), _Group())
         group.points.append(point)
-        if trace.structure == model.structure:
-            group.traces.append((point, trace))
+        (group.traces if trace.structure == model.structure else group.short_cuts).append((point, trace))
 
     variants = []
     for group in groups.values():
@@ -47,8 +47,21 @@ def generalize(plan: Plan, names: Names) -> list[Symbolic]:
         first, domain = group.points[0], Domain(group.points)
         if first["ranks"] in plan.counts:
             operations = list(_fitted(group, plan, names[first["ranks"], first["rank"]], domain))
+            if not all(_agrees(operations, point, trace) for point, trace in group.short_cuts):
+                raise Unfit
             variants.append(Symbolic(condition(group.points, others, (*plan.pinned, "ranks")), domain, operations))
     return variants
+
+
+def _agrees(operations: Sequence[Operation], point: Point, trace: Trace) -> bool:
+    """Whether the formulas give the trace's numbers of elements, and the places of its slices."""
+
+    def telling(operation: Operation) -> list[object]:
+        counts = [count([Size.of(extent) for extent in shape]) for _, shape in operation.outs]
+        places = [Size.of(operation.args[2])] if operation.name in ("slice", "select") else []
+        return [size.evaluate(point) for size in counts + places]
+
+    return all(telling(ours) == telling(theirs) for ours, theirs in zip(work_among(operations), trace.work, strict=True))
 
 
 def tabled(plan: Plan) -> tuple[str, ...]:

@@ -234,6 +234,8 @@ class Builder:
 
     def write(self, tensor: Tensor, value: Expr) -> None:
         """`value` is over the tensor's axes."""
+        if value is self.read(tensor) and tensor.cell.value:  # Python ends `x[a:b] += 1` by assigning it to itself
+            return
         cell, value = tensor.cell, self.terms.bits(value.to(tensor.dtype), tensor.cell.dtype)
         if (back := self._inverse(tensor)) is not None:
             cell.value = Substitution(self.terms, back)(value)
