@@ -20,11 +20,11 @@ _CURE = (
 
 
 def check(inspection: Inspection) -> None:
-    """At the small shape, at both ends of its ranges, and at each shape that reaches other synchronising code."""
+    """At the small shape, at both ends of its ranges, and at shapes that reach other synchronising code."""
     ranks, seen = inspection.setup.home.ranks, set[tuple[int, int]]()
-    reports = []
+    reports, limit = [], inspection.work + 2 * inspection.job.sim.probe_seconds
     for (shape, count), points in list(inspection.points.items()):
-        if count == ranks and not seen.issuperset(points):
+        if count == ranks and not seen.issuperset(points) and (shape in inspection.timed or inspection.work < limit):
             seen.update(points)
             ranged = any(isinstance(size, Range) for size in inspection.job.workload.shapes[shape].values())
             reports += [_age(inspection, shape, edge) for edge in ((LARGEST, SMALLEST) if ranged else (LARGEST,))]
@@ -61,6 +61,6 @@ def _age(inspection: Inspection, shape: str, edge: int) -> wire.Report:
     # only they use still hold the flags of the first steps.
     for age in report.turnovers[:_MOST_TURNOVERS]:
         for until in range(age - 3, age + 2):
-            fresh = [plan.Step(Draw(3 + turn, LARGEST), Disturbance.PAUSED, until % ranks) for turn in range(4)]
+            fresh = [Cued(Draw(3 + turn, LARGEST), Disturbance.PAUSED, until % ranks) for turn in range(4)]
             inspection.require(run(replace(careful, until=until), *fresh), _CURE)
     return report

@@ -73,8 +73,8 @@ class _Search:
         miniature = self._miniature(ladder)
         self._run(ladder, miniature, timed=timed)
         usual, limit = inspection.usual_sms(ranks), inspection.work + inspection.job.sim.probe_seconds
-        for dims in self._past_thresholds(ladder, miniature):
-            if inspection.work < limit:
+        for dims in self._past_thresholds(ladder, miniature) if timed or ladder.ranges else ():
+            if inspection.work < limit and self._is_cheap(ladder, dims):
                 self._run(ladder, dims, timed=False)
 
         scouted = self._ladder(name, ranks, ladder.within(_SCOUTED_BYTES))
@@ -107,7 +107,14 @@ class _Search:
             elif passed := [n for n in self._inspection.constants[0] if miniature[dim] <= n < size]:
                 power = max(miniature[dim] & -miniature[dim], 1)
                 found.append(miniature | {dim: ladder.size(dim, power, max(passed) + 1)})
-        return sorted((dims for dims in found if ladder.bytes(dims) <= _SPARE_BYTES), key=ladder.bytes)
+        return sorted(found, key=ladder.bytes)
+
+    def _is_cheap(self, ladder: Ladder, dims: Dims) -> bool:
+        """Supposing that work grows with the bytes."""
+        job, miniature = self._inspection.job, self._miniature(ladder)
+        step_work = self._inspection.step_work.get((self._setup.shape_of(miniature), ladder.ranks), 0)
+        seconds = 2 * step_work * ladder.bytes(dims) / max(ladder.bytes(miniature), 1)
+        return ladder.bytes(dims) <= _SPARE_BYTES and seconds <= _BUDGET * job.sim.probe_seconds
 
     def _confirm(self, ladder: Ladder, scout: Scout, timed: bool) -> bool:
         """Sees to it that what the ladder's top reaches has run. False if it cannot be scouted."""
@@ -119,8 +126,9 @@ class _Search:
         self._settled |= reached.blocks
         # Code that synchronises or touches a peer must run. The kernel's other code runs if that is cheap.
         for wanted in filter(None, dict.fromkeys([shared | blocks, shared])):
-            dims, must = self._shrink(ladder, scout, wanted), timed and wanted == shared
-            affordable = ladder.bytes(dims) <= (MAX_BYTES_PER_RANK if must else _SPARE_BYTES)
+            must = timed and wanted == shared
+            dims = self._shrink(ladder, scout, wanted, math.inf if must else _BUDGET * inspection.job.sim.probe_seconds)
+            affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims)
             if affordable and self._run(
                 ladder, dims, timed=timed, sms=scout.sms if scout.host_only else None, must=must
             ):
@@ -150,8 +158,10 @@ class _Search:
             shape, known = self._setup.shape_of(sizes), len(inspection.shared_sites)
             try:
                 result = inspection.run(shape, ranks, plan.opening(), how, sms)
-                if len(inspection.shared_sites) > known and sizes == self._miniature(ladder):
-                    result = inspection.run(shape, ranks, plan.quick(ranks), how, sms)
+                if len(inspection.shared_sites) > known and self._is_cheap(ladder, sizes):
+                    # New code may be another protocol, with a sentinel of its own.
+                    zeros = inspection.run(shape, ranks, plan.opening() + plan.zeros_at([()]), how, sms)
+                    result = zeros if zeros.finding else inspection.run(shape, ranks, plan.quick(ranks), how, sms)
             except InputError:  # reference.py need not know this shape
                 continue
             cause = result.finding.cause if result.finding else None
@@ -161,6 +171,7 @@ class _Search:
                 break
             if not cause and result.steps:
                 self.stand_ins[shape] = None
+                inspection.timed.update([shape] if timed else [])
                 return True
             is_listed = all(sizes[dim] == size or dim in ladder.ranges for dim, size in ladder.top.items())
             if cause and (is_listed or not result.report.refused):
@@ -204,7 +215,9 @@ class _Search:
         self._scouted[key] = reached if stepped else None
         return self._scouted[key]
 
-    def _shrink(self, ladder: Ladder, scout: Scout, wanted: frozenset[int]) -> Dims:
+    def _shrink(self, ladder: Ladder, scout: Scout, wanted: frozenset[int], seconds: float) -> Dims:
+        limit = self._inspection.work + seconds
+
         def reaches(dims: Dims) -> bool:
             reached = self._scout(ladder, dims, scout)
             return reached is not None and wanted <= reached.blocks | reached.shared
@@ -215,7 +228,9 @@ class _Search:
         for dim in sorted(dims, key=lambda dim: -dims[dim] / max(miniature[dim], 1)):
             sizes = sorted({rung[dim] for rung in ladder.rungs if rung[dim] >= miniature[dim]})
             low, high = 0, len(sizes) - 1
-            while low < high:  # most dimensions do not matter, so the smallest size comes first
+            while (
+                low < high and self._inspection.work < limit
+            ):  # most dimensions do not matter, so the smallest size comes first
                 middle = (low + high) // 2 if low else 0
                 low, high = (low, middle) if reaches(dims | {dim: sizes[middle]}) else (middle + 1, high)
             dims = dims | {dim: sizes[high]}

@@ -110,9 +110,9 @@ def race_check(job: Job, hardware: Hardware, source: str, depth: Depth) -> Verdi
             job = with_sim_shape(job, machine.ranks)
         if refusal := _refusal(job, machine):
             return Verdict.error("simulate", "setup", refusal)
-        verdict = _race_check(job, machine, source, depth)
+        verdict = _race_check(job, machine, hardware.arch, source, depth)
         shared = verdict.cause == "unsupported" and _is_the_baselines(verdict.message, job, source)
-        if shared and _race_check(job, machine, job.workload.baseline, "quick").cause == "unsupported":
+        if shared and _race_check(job, machine, hardware.arch, job.workload.baseline, "quick").cause == "unsupported":
             check = "left out: the simulator, which cannot run code that the kernel shares with the baseline"
             return Verdict(status="ok", stage="simulate", checks=(check,))
     except CucoError as error:
@@ -125,11 +125,11 @@ def race_check(job: Job, hardware: Hardware, source: str, depth: Depth) -> Verdi
     return verdict.model_copy(update={"stage": "simulate"})
 
 
-def _race_check(job: Job, machine: Machine, source: str, depth: Depth) -> Verdict:
-    build = compile_kernel(job, source)
+def _race_check(job: Job, machine: Machine, arch: str, source: str, depth: Depth) -> Verdict:
+    build = compile_kernel(job, source, arch)
     if isinstance(build, Verdict):
         return build
-    baseline = compile_kernel(job, job.workload.baseline)
+    baseline = compile_kernel(job, job.workload.baseline, arch)
     setup = Setup(job, machine, baseline if isinstance(baseline, Build) else None)
     inspection = Inspection(setup, build, job.sim.screen_seconds if depth == "quick" else job.sim.seconds)
     try:
@@ -156,6 +156,7 @@ def carry_out(inspection: Inspection, depth: Depth) -> None:
     if depth == "quick" and not setup.beside_gpu:
         return  # the timed runs were the quick check
     first = inspection.require(inspection.run(timed[0], ranks, plan.quick(ranks)))
+    inspection.timed.update(timed)
     affordable = int(job.sim.probe_seconds * 1e9 * first.steps / max(first.report.work, 1))
     shapes = setup.listed
     others = {repr(shapes[name]): name for name in setup.small if all(shapes[name] != shapes[t] for t in timed)}
@@ -179,7 +180,7 @@ def carry_out(inspection: Inspection, depth: Depth) -> None:
     _with_real_sms(inspection, min([ranks, *(count for count in other_ranks if count > 1)]), real_sms)
     branches.check(inspection, other_ranks, real_sms)
     pauses.check(inspection)
-    for check in (check for check in checks if check.steps[-1].draw.sizes):
+    for check in (check for check in checks if (last := check.steps[-1].draw).sizes and not last.values.value):
         pauses.between_sizes(inspection, check)
     age.check(inspection)
     for check in (check for check in checks if check.long):

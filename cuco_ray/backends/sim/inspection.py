@@ -7,9 +7,10 @@ from functools import cached_property, lru_cache
 
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import wire
+from cuco_ray.backends.sim.ladder import MINIATURE_BYTES
 from cuco_ray.backends.sim.lines import files_of, name_lines
 from cuco_ray.backends.sim.machine import Machine
-from cuco_ray.backends.sim.simulation import UNCHECKED, Result, Simulation
+from cuco_ray.backends.sim.simulation import UNCHECKED, Cued, Result, Simulation
 from cuco_ray.errors import BaselineError
 from cuco_ray.judge import plan, sizes
 from cuco_ray.judge.finding import Finding
@@ -56,8 +57,10 @@ class Setup:
         nodes = self.home.ranks // self.home.team_size
         return replace(self.home, ranks=ranks, team_size=ranks if ranks % nodes else ranks // nodes, sms=sms)
 
-    def _simulation(self, shape: str, ranks: int, draws: tuple[Draw, ...]) -> Simulation:
-        made = Simulation(self.job, shape, ranks, draws)
+    def _simulation(self, shape: str, ranks: int, draws: tuple[Draw, ...], of_protocol: bool) -> Simulation:
+        size = self.job.workload.bytes_per_rank
+        small = size(shape, ranks) <= max(MINIATURE_BYTES, 2 * size("sim", ranks))
+        made = Simulation(self.job, shape, ranks, draws, precise=small and not of_protocol and not self.beside_gpu)
         for sms in sorted({min(self.job.sim.sms, self.home.sms), self.home.sms}):
             if made.lacks_baseline and self.baseline:
                 made.learn_from(self.baseline, self.machine(ranks, sms))
@@ -84,6 +87,8 @@ class Inspection:
         self.blocks, self.shared_sites = set[int](), set[int]()
         self.points = defaultdict[tuple[str, int], dict[tuple[int, int], Point]](dict)  # then by rank and site
         self.work = 0.0  # in nominal seconds
+        self.step_work: dict[tuple[str, int], float] = {}  # by shape and ranks
+        self.timed = {"sim"}  # the shapes that stand for what is timed, whose checks no budget cuts out
         self._sms: dict[int, int] = {}  # by ranks: what the kernel has shown to need
         self._results: dict[object, Result] = {}
 
@@ -143,7 +148,7 @@ class Inspection:
         setup, how = self.setup, how or self.mode()
         if (key := (shape, ranks, tuple(steps), sms, repr(how))) in self._results:
             return self._results[key]
-        simulation = setup.simulation(shape, ranks, tuple(plan.draws_of(steps)))
+        simulation = setup.simulation(shape, ranks, tuple(plan.draws_of(steps)), isinstance(steps[-1], Cued))
         if simulation.lacks_baseline and not self._goes_without_baseline(simulation, shape, steps):
             return Result(wire.Report(), None, ())
         ignored = _ROUNDING if setup.beside_gpu else ()
@@ -174,6 +179,7 @@ class Inspection:
     def _record(self, shape: str, ranks: int, result: Result) -> None:
         report, ranges = result.report, self.job.workload.shapes[shape]
         self.steps[shape, ranks] += result.steps
+        self.step_work.setdefault((shape, ranks), report.work / 1e9 / max(result.steps, 1))
         self.blocks.update(report.blocks)
         self.shared_sites.update(report.shared_sites)
         self.notes |= dict.fromkeys(result.notes)

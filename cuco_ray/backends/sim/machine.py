@@ -64,8 +64,7 @@ class Machine:
         ranks, team = simulated_ranks(job.workload, hardware.ranks), hardware.lsa_team_size or 1
         most = min(team, ranks if team >= hardware.ranks else max(ranks // 2, 1))
         team = next(size for size in range(most, 0, -1) if ranks % size == 0)
-        atomics = getattr(hardware, "peer_atomics", True)
-        return cls(ranks, team, hardware.sms, hardware.gin != "none", hardware.multimem, atomics)
+        return cls(ranks, team, hardware.sms, hardware.gin != "none", hardware.multimem, hardware.peer_atomics)
 
     def rates(self, settings: SimSettings) -> dict[str, float]:
         # Links shrink with the SMs, so that computing and sending keep the proportion of a whole GPU.

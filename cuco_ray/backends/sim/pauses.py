@@ -6,7 +6,8 @@ Volatile and atomic accesses never race, so a protocol that is made of them can 
 import itertools
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from cuco_ray.backends.sim.inspection import Inspection, Point
@@ -16,27 +17,35 @@ from cuco_ray.judge.plan import Disturbance, Draw
 from cuco_ray.judge.sizes import Sizes
 
 _INPUTS = 5  # sets that take turns; data that is stale by up to four steps shows
+_BUDGET = 6  # times sim.probe_seconds
 _GROUP = 8  # paused steps between two rests
 
 Pause = tuple[Sizes, int, int]  # with the site and the block
 
 
 def check(inspection: Inspection) -> None:
-    """At every point that the earlier checks have reached. Each is paused at the first shape that has it."""
+    """At the points that the earlier checks have reached, each at the first shape that has it."""
     job, home = inspection.job, inspection.setup.home
-    done, count, spare = set[tuple[int, int, int]](), 0, job.sim.probe_seconds
+    done, paused = set[tuple[int, int, int]](), set[tuple[int, int, int]]()
+    # What is left for every rank's turn at every point, and for the rounds after that.
+    for_turns, for_more = _BUDGET * job.sim.probe_seconds, job.sim.probe_seconds
     for (shape, ranks), reached in sorted(inspection.points.items(), key=lambda item: item[0][1] != home.ranks):
         points = {key: point for key, point in reached.items() if (ranks, *key) not in done}
         done |= {(ranks, *key) for key in points}
-        if points and (ranks == home.ranks or spare > 0):
-            steps = _steps(points, ranks, random.Random(job.sim.seed), required=ranks == home.ranks)
-            sms = inspection.fewest_sms(ranks) if shape == "sim" else None
-            report = inspection.require(inspection.run(shape, ranks, steps, inspection.mode(spare / 2), sms)).report
-            spare -= min(report.work / 1e9, spare / 2) if ranks == home.ranks else report.work / 1e9
-            ran = (steps[output.step] for output in report.outputs)
-            count += len({(step.victim, step.pause_site) for step in ran if step.pause_site})
-    if count:
-        inspection.note(f"a rank paused at each of {count} synchronising accesses in turn, while the others ran ahead")
+        step_work, required = inspection.step_work[shape, ranks], ranks == home.ranks and shape in inspection.timed
+        turns = min(2 * len(points) * step_work, for_turns / 2) if ranks == home.ranks else 0
+        seconds = max(turns, for_more / 2)
+        if not points or not (required or seconds > _GROUP * step_work):
+            continue
+        steps = _steps(points, ranks, random.Random(job.sim.seed), required=required)
+        sms = inspection.fewest_sms(ranks) if shape == "sim" else None
+        report = inspection.require(inspection.run(shape, ranks, steps, inspection.mode(seconds), sms)).report
+        for_turns, for_more = for_turns - report.work / 1e9, for_more - min(report.work / 1e9, for_more / 2)
+        ran = (steps[output.step] for output in report.outputs)
+        paused |= {(ranks, step.victim, step.pause_site) for step in ran if step.pause_site}
+    if reached_at_home := sum(key[0] == home.ranks for key in done):
+        tried = sum(key[0] == home.ranks for key in paused)
+        inspection.note(f"ranks paused in turn at {tried} of their {reached_at_home} synchronising accesses")
 
 
 def between_sizes(inspection: Inspection, sweep: plan.Check) -> None:
@@ -51,41 +60,30 @@ def between_sizes(inspection: Inspection, sweep: plan.Check) -> None:
 
 
 def _steps(points: Mapping[tuple[int, int], Point], ranks: int, chance: random.Random, *, required: bool) -> list[Cued]:
-    """Each point at its largest sizes; then, as the budget allows, between other sizes and in single blocks."""
+    """Each site on one rank; as the budget allows, on the others, and then between other sizes and in single blocks."""
+    sites = list(dict.fromkeys(site for _, site in points))
+    first, turns, mixed, blocks = (defaultdict[int, list[Pause]](list) for _ in range(4))  # by rank
+    for (rank, site), point in sorted(points.items(), key=lambda item: sites.index(item[0][1])):
+        ordered = sorted(point.sizes, key=lambda sizes: (math.prod(size for _, size in sizes), sizes))
+        small, middling, large = ordered[0], ordered[len(ordered) // 2], ordered[-1]
+        reaching = [other for other in range(ranks) if (other, site) in points]
+        (first if rank == reaching[-1] else turns)[rank].append((large, site, -1))
+        if small != large:
+            mixed[rank] += [(large, site, -1), (small, site, -1), (middling, site, -1)]
+        if point.in_blocks:
+            blocks[rank] += [(large, site, 0), (middling, site, 1)]
 
-    def by_volume(sizes: Sizes) -> tuple[int, Sizes]:
-        return math.prod(size for _, size in sizes), sizes
+    def groups(*rounds: Mapping[int, list[Pause]]) -> list[tuple[int, list[Pause]]]:
+        whole = [item for by_rank in rounds for item in by_rank.items()]
+        found = [(rank, own[start : start + _GROUP]) for rank, own in whole for start in range(0, len(own), _GROUP)]
+        return chance.sample(found, len(found))
 
-    first: list[tuple[int, list[Pause]]] = []
-    mixed, blocks = first.copy(), first.copy()
-    for rank in range(ranks):
-        whole: list[Pause] = []
-        between, single = whole.copy(), whole.copy()
-        for (_, site), point in (item for item in points.items() if item[0][0] == rank):
-            ordered = sorted(point.sizes, key=by_volume)
-            small, middling, large = ordered[0], ordered[len(ordered) // 2], ordered[-1]
-            whole.append((large, site, -1))
-            if small != large:
-                between += [(large, site, -1), (small, site, -1), (middling, site, -1)]
-            if point.in_blocks:
-                single += [(large, site, 0), (middling, site, 1)]
-        for groups, pauses in ((first, whole), (mixed, between), (blocks, single)):
-            groups += [(rank, pauses[start : start + _GROUP]) for start in range(0, len(pauses), _GROUP)]
-    for groups in (mixed, blocks):
-        chance.shuffle(groups)
-    further = [group for pair in itertools.zip_longest(mixed, blocks) for group in pair if group]
-
-    numbers = itertools.cycle(range(2, 2 + _INPUTS))
-
-    def group(rank: int, pauses: list[Pause]) -> Iterator[Cued]:
-        for index, (sizes, site, block) in enumerate(pauses):
-            draw = Draw(next(numbers), sizes=sizes)
-            yield Cued(draw, Disturbance.PAUSED, rank, aligned=not index, pause_site=site, pause_block=block)
-        for _ in range(2):  # to run ahead into
-            yield Cued(Draw(next(numbers), sizes=pauses[0][0]))
-
-    steps = [Cued(**vars(step)) for step in plan.opening()]
-    for number, (rank, pauses) in enumerate(first + further):
-        optional = not required or number >= len(first)
-        steps += [replace(step, optional=optional) for step in group(rank, pauses)]
+    steps, numbers = [Cued(**vars(step)) for step in plan.opening()], itertools.cycle(range(2, 2 + _INPUTS))
+    for optional, chosen in ((not required, groups(first)), (True, groups(turns) + groups(mixed, blocks))):
+        for rank, pauses in chosen:
+            for index, (sizes, site, block) in enumerate(pauses):
+                step = Cued(Draw(next(numbers), sizes=sizes), Disturbance.PAUSED, rank, optional=optional)
+                steps.append(replace(step, aligned=not index, pause_site=site, pause_block=block))
+            # These two are to run ahead into.
+            steps += [Cued(Draw(next(numbers), sizes=pauses[0][0]), optional=optional) for _ in range(2)]
     return steps

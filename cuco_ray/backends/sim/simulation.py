@@ -15,7 +15,8 @@ from cuco_ray.backends.sim.session import Outcome, poison_of, simulate
 from cuco_ray.judge.cases import Case, CaseMaker, Tensors
 from cuco_ray.judge.finding import Finding
 from cuco_ray.judge.oracle import Checksums, Observed, Oracle, Outputs, compare_bits
-from cuco_ray.judge.plan import Disturbance, Draw, Step
+from cuco_ray.judge.plan import Disturbance, Draw, Step, Values
+from cuco_ray.judge.reference import Reference
 from cuco_ray.model.job import Job
 from cuco_ray.model.workload import Range
 from cuco_ray.wording import count
@@ -74,8 +75,9 @@ class Result:
 class Simulation:
     """The inputs of some draws at one shape, for any number of runs."""
 
-    def __init__(self, job: Job, shape: str, ranks: int, draws: Sequence[Draw]) -> None:
-        self._job, self._shape = job, shape
+    def __init__(self, job: Job, shape: str, ranks: int, draws: Sequence[Draw], *, precise: bool) -> None:
+        """Unless it is `precise`, the baseline does not run just to compare rounding errors."""
+        self._job, self._shape, self._precise = job, shape, precise
         maker = CaseMaker(job.workload, shape, ranks, np, job.sim.seed)
         self._cases = [maker.case(draw) for draw in draws]
         self._feeds = {draw: feed for feed, draw in enumerate(draws)}
@@ -84,7 +86,10 @@ class Simulation:
 
     @cached_property
     def _wanted(self) -> list[Case]:
-        return list(filter(Oracle(self._job.workload, np).wants_baseline, self._cases))
+        workload = self._job.workload
+        if not self._precise and Reference(workload).has("reference"):
+            return [case for case in self._cases if case.draw.values is not Values.PLAIN]
+        return list(filter(Oracle(workload, np).wants_baseline, self._cases))
 
     @property
     def lacks_baseline(self) -> bool:

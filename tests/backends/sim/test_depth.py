@@ -33,7 +33,7 @@ def expect(verdict, words):
     [
         ("timed_branch/accept/wide", None),
         ("timed_branch/reject/wide_unfenced", "writes it at line 12.*stand in for the shape default"),
-        ("range_holes/reject/size_class", r"\(n = [23]\d\d\d\)"),
+        ("range_holes/reject/size_class", r"\(n = [23]\d\d\d"),
         ("one_box/accept/three_boxes", None),
         ("one_box/reject/one_box", "paused.*rotate through more buffers"),
         ("epoch_wrap/accept/modular", None),

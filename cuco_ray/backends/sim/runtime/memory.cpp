@@ -109,8 +109,10 @@ inline bool is_private(const void* address) {
 }  // namespace
 
 void access_aligned(const void* address, size_t bytes, int how) {
-  // g++ uses the hook for 16 bytes even where a type needs only 8.
-  if (size_t(address) & (bytes - 1) & 7 && self->block && allocation_at(address))
+  // g++ uses the hook for 16 bytes even where a type needs only 8. In a tensor, it is a vector.
+  const size_t skew = size_t(address) & (bytes - 1);
+  if (const Allocation* memory = skew && self->block ? allocation_at(address) : nullptr;
+      memory && (memory->tensor || skew % 8))
     fail("crash", "it %s %zu bytes at a misaligned address: %s", verb(how), bytes, describe(address).c_str());
   access(address, bytes, how);
 }

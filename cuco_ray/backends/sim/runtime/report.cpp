@@ -63,7 +63,7 @@ Site interrupted_at([[maybe_unused]] const ucontext_t& context) {
   return place < library_bytes ? place : 0;
 }
 
-void on_signal(int number, siginfo_t*, void* context) {
+void on_signal(int number, siginfo_t* info, void* context) {
   const Site site = interrupted_at(*static_cast<ucontext_t*>(context));
   if (number == SIGVTALRM) {
     // g++ puts no hook in an empty loop, so only a timer can notice one.
@@ -74,6 +74,8 @@ void on_signal(int number, siginfo_t*, void* context) {
   if (site) self->site = site;
   if (number == SIGVTALRM) fail("hang", "a loop never ends");
   if (self->block && number == SIGFPE) fail("unsupported", "an integer division by zero, which does not trap on a GPU");
+  if (self->block && number == SIGSEGV && info->si_code == SI_KERNEL)  // of an aligned vector instruction
+    fail("crash", "it accesses 16 bytes at a misaligned address");
   if (self->block && number == SIGSEGV) fail("unsupported", "device code that faults outside the memory checks");
   fail("crash", "the process ends with the signal \"%s\"", strsignal(number));
 }

@@ -43,13 +43,6 @@ struct Poll {
   int bytes, repeats;
 };
 
-struct LateCopy {
-  char* to;
-  std::string data;
-  size_t batch;
-  Site site;
-};
-
 struct Actor {
   Fiber fiber;
   Actor* next = nullptr;  // in a batch that wakes together
@@ -78,8 +71,6 @@ struct Actor {
   uint64_t trail = 0;        // the sum of the addresses that it has accessed
   uint64_t trail_at_clock = 0;
   std::vector<Poll> polls;
-  std::vector<LateCopy> copies;
-  size_t batches = 0;  // of copies, committed so far
   std::shared_ptr<struct ThreadAsync> async;  // what it has started and not yet waited for
   // Of a stand-in for an asynchronous operation: its name, and what a race with it means.
   const char *engine = nullptr, *cure = nullptr;
