@@ -3,7 +3,7 @@
 ORIGINS = {
     "baseline": "the baseline itself",
     "fast-path": "the fast path's lowering of the baseline",
-    "seed": "a seed that came with the workload",
+    "seed": "a seed, from the workload or an earlier run",
     "knobs": "knob tuning",
     "llm": "written by a model",
 }

@@ -34,6 +34,14 @@ def test_flags_override_the_file_which_overrides_the_base(load):
     assert (loaded.search.seed, loaded.search.islands, loaded.search.candidates) == (7, 4, 9)
 
 
+def test_a_given_number_of_candidates_turns_patience_off():
+    number = {"search": {"candidates": 100}}
+    assert config.load().search.patience
+    assert config.load(None, number, base=config.load()).search.patience is None
+    assert config.load(config.Config.model_validate(number)).search.patience is None
+    assert config.load({"search": {"patience": 9}}, number).search.patience == 9
+
+
 def test_a_flag_can_complete_the_file(load):
     assert load("llm: {model: big}", {"llm": {"url": URL}}).llm.model == ("big",)
 

@@ -63,6 +63,8 @@ def _why_it_ended(ended: Ending, config: Config, out: str) -> Iterator[str]:
             yield f"The run stopped before its final measurement, so best.cu may not be its best. Go on with {resume}."
         case "mailbox":
             yield f"Prompts are waiting in {config.llm.target}. Put each reply beside its prompt, then run {resume}."
+        case "stalled":
+            yield f"The search ended since its last {config.search.patience} tries gained under 1%. {resume} goes on."
         case "exhausted":
             cure = " An LLM (--llm) can write new kernels." * (not config.llm.url)
             yield f"The search ended early, with nothing left to try.{cure}"

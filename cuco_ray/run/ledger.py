@@ -6,21 +6,30 @@ from collections import Counter
 from typing import Any
 
 from cuco_ray import wording
+from cuco_ray.config import Config
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.result import Ending, Exchange, Phase, Progress, Usage
-from cuco_ray.model.settings.search import SearchSettings
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.store.journal import Journal
 
+_GAIN = 1.01  # less is within the noise of most timings
+
 
 class Ledger:
-    def __init__(self, journal: Journal, search: SearchSettings) -> None:
-        self.journal, self.search = journal, search
+    def __init__(self, journal: Journal, config: Config) -> None:
+        self.journal, self.search = journal, config.search
         self.phase: Phase = "starting"
         self._before = journal.progress()
         self.candidates, self.usage = self._before.candidates, self._before.usage
         self._failed = Counter(self._before.failed)
-        self.written = sum(trial.candidate.origin == "llm" for trial in journal.trials())  # by a model
+        self.written = 0  # candidates, by a model
+        self._level, self._since_gain = 1.0, 0
+        self._tries = "llm" if config.llm.url else "knobs"  # the origin that patience counts
+        for trial in journal.trials():
+            self.written += trial.candidate.origin == "llm"
+            self._watch_gains(trial.candidate, trial.verdict)
+        if (last := journal.result()) and last.ended == "stalled":  # and the user wants more
+            self._since_gain = 0
         self._best: dict[str, Any] = {}
         self._news: list[str] = []
         self._began = time.monotonic()
@@ -50,9 +59,20 @@ class Ledger:
             self.written += candidate.origin == "llm"
         if not verdict.ok:
             self._failed[verdict.stage] += 1
+        self._watch_gains(candidate, verdict)
         is_best = self._consider(candidate, verdict)
         if candidate.id and (is_best or candidate.island is None):
             self.say(_headline(candidate, verdict) + (", the best so far." if is_best else "."))
+
+    def _watch_gains(self, candidate: Candidate, verdict: Verdict) -> None:
+        if verdict.depth != "quick" and verdict.speedup and verdict.speedup >= self._level * _GAIN:
+            self._level, self._since_gain = verdict.speedup, 0
+        elif candidate.origin == self._tries and not verdict.retry:
+            self._since_gain += 1
+
+    @property
+    def stalled(self) -> bool:
+        return self.search.patience is not None and self._since_gain >= self.search.patience
 
     def _consider(self, candidate: Candidate, verdict: Verdict) -> bool:
         is_best = verdict.depth != "quick" and (verdict.speedup or 0) > self._best.get("best_speedup", 1)

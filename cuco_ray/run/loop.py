@@ -53,6 +53,8 @@ class Evolution:
                     await asyncio.wait(self._tasks, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
                 elif self._ledger.candidates >= until:
                     return "candidates"
+                elif self._stalled():
+                    return "stalled"
                 else:
                     return self._ledger.spent_budget() or ("mailbox" if self._parked else "exhausted")
             return "time"
@@ -83,8 +85,15 @@ class Evolution:
         twin = self._being_judged.get(code, self._journal.find(code))
         return None if twin is None else Verdict.rejected("propose", "duplicate", f"the same as candidate {twin}")
 
+    def _stalled(self) -> bool:
+        """Not while plans are unfinished, which may be paid for, and never in a replay, which has its own end."""
+        served = self._world[-1]
+        return self._ledger.stalled and not (self._unfinished or self._parked or (served and served.script))
+
     def _room(self, until: int) -> int:
         """How many more candidates may be under way."""
+        if self._stalled():
+            return 0
         room = min(until - self._ledger.candidates - self._parked, self._pace.window()) - len(self._tasks)
         return self._ledger.affordable(room, paying=sum(plan.needs_llm for plan in self._tasks.values()))
 

@@ -48,7 +48,7 @@ class Run:
         self._config, self._on_progress, self._any_hardware = config, on_progress, any_hardware
         folder.upgrade()
         self._found = self.journal.progress(running=True)
-        self.ledger = Ledger(self.journal, config.search)
+        self.ledger = Ledger(self.journal, config)
         from_a_model = config.llm.url or self.ledger.usage.replies or self.ledger.written or self.journal.fact("seeds")
         self.job = job if from_a_model else job.without_model()
         self._watch = Watch(folder, self.job, self.ledger)
@@ -186,15 +186,20 @@ class Run:
         """Release everything and write the files, of a run that was not finished too."""
         ended: Ending = "failed" if isinstance(error, Exception) else "interrupted"
         with contextlib.closing(self._thread), contextlib.closing(self._watch):
-            self._resources.close()
-            if self._result:
-                self._publish(self._result)
-                return
-            with contextlib.suppress(CucoError):  # whatever stopped the run matters more, and may be a full disk
-                if not self._begun:
-                    self.journal.set_progress(self._found)
-                elif self.ledger.candidates:
-                    self._publish(self._thread.run(self._conclude(ended, self._measured_before)))
+            try:
+                self._resources.close()
+            finally:
+                if self._result:
+                    self._publish(self._result)
+                else:
+                    self._leave_unfinished(ended)
+
+    def _leave_unfinished(self, ended: Ending) -> None:
+        with contextlib.suppress(CucoError):  # whatever stopped the run matters more, and may be a full disk
+            if not self._begun:
+                self.journal.set_progress(self._found)
+            elif self.ledger.candidates:
+                self._publish(self._thread.run(self._conclude(ended, self._measured_before)))
 
     def _publish(self, result: Result) -> None:
         progress = result.overlay(self._watch.look())

@@ -29,7 +29,7 @@ async def submit(folder: RunFolder, cascade: Cascade, config: Config, source: st
         return final
 
     journal, code = folder.journal, fingerprint(source)
-    ledger = Ledger(journal, config.search)
+    ledger = Ledger(journal, config)
     add_baseline(ledger, cascade.job, cascade.hardware)
     if (number := journal.find(code)) is None:
         candidate = starting_point(number := journal.next_id(), source, "llm", "submitted")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Literal
 import filelock
 from pydantic import ValidationError
 
+from cuco_ray.backends.process import on_exit
 from cuco_ray.errors import InputError, SetupError
 from cuco_ray.model.places import is_uri
 from cuco_ray.model.result import Recheck
@@ -29,6 +30,7 @@ REPORT = "report.html"
 _FILES = ("best.cu", "summary.json", "candidates.parquet", REPORT)
 OUTPUTS = (*_FILES, "tensorboard")
 _LOCK = ".lock"
+_EXPENDABLE = ".uploads-work"
 
 Mode = Literal["new", "resume"]
 
@@ -123,7 +125,8 @@ class RunFolder:
             if self.mirror:
                 self.out = self.mirror.uri
                 self.path = Path(tempfile.mkdtemp(prefix="cuco-ray-"))
-                undo.callback(self._remove_local_copy)
+                self._expendable(True)
+                undo.enter_context(on_exit(f'[ -e "$1/{_EXPENDABLE}" ] && rm -rf "$1"', str(self.path)))
                 self._refuse_to_overwrite()
                 self.mirror.claim(upload_seconds)
                 undo.callback(self._release, self.mirror)
@@ -233,12 +236,14 @@ class RunFolder:
                 self.trouble = error
             except Exception as error:  # noqa: BLE001 - whatever it is, uploads must not end unnoticed
                 self.trouble = SetupError(f"Cannot upload to {self.out}: {error!r}.")
+            self._expendable(not self.trouble)
 
         self._only_here = True
         try:
             with _repeating(upload, lambda: self.upload_seconds):
                 yield
         finally:
+            self._expendable(False)
             upload(last=True)
             if self.trouble:
                 raise SetupError(f"{self.trouble} The whole run is kept on this node in {self.path}.")
@@ -251,9 +256,10 @@ class RunFolder:
         if not self._only_here:
             mirror.release()
 
-    def _remove_local_copy(self) -> None:
-        if not self._only_here:
-            shutil.rmtree(self.path, ignore_errors=True)
+    def _expendable(self, it_is: bool) -> None:
+        """The local copy goes however we end, unless uploads are failing."""
+        with contextlib.suppress(OSError):
+            (self.path / _EXPENDABLE).touch() if it_is else (self.path / _EXPENDABLE).unlink()
 
     def close(self) -> None:
         self._undo.close()

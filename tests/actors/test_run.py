@@ -283,6 +283,13 @@ def test_budgets_of_money_and_time_end_a_search(tmp_path):
     assert result.best.id != 0
 
 
+def test_a_search_stops_by_itself_unless_it_was_given_a_number(tmp_path):
+    result = optimize(tmp_path, search={"patience": 5}, cluster={"in_flight": 1})
+    speedups = [trial.verdict.speedup or 0 for trial in trials(tmp_path)]
+    assert result.ended == "stalled" and max(speedups) < 1.02 * max(speedups[:-5])
+    assert resume(tmp_path, candidates=result.candidates + 7).candidates == result.candidates + 7
+
+
 def test_an_llm_that_turns_us_away_stops_the_run_and_spends_no_budget(tmp_path):
     with LlmServer(lambda request: llm_server.error(401, "revoked")) as server, pytest.raises(SetupError, match="401"):
         optimize(tmp_path, llm=server.url, search={"tuning_trials": 0})

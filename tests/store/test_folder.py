@@ -2,8 +2,11 @@ import contextlib
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -268,3 +271,13 @@ def test_a_removed_folder_is_noticed(tmp_path):
         shutil.rmtree(tmp_path / "run")
         with pytest.raises(SetupError, match="was removed"):
             run.journal.check_place()
+
+
+def test_a_killed_writer_leaves_no_local_copy(tmp_path):
+    code = "import os, sys; from cuco_ray.store.folder import RunFolder; run = RunFolder(sys.argv[1], 'new')"
+    code += "; print(run.path, flush=True); os.kill(os.getpid(), 9)"
+    local = subprocess.run(
+        [sys.executable, "-c", code, tmp_path.as_uri()], capture_output=True, text=True
+    ).stdout.strip()
+    assert local
+    eventually(lambda: not Path(local).exists())

@@ -1,6 +1,6 @@
 """The `search` section: budgets, starting points, populations and the schedule."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -45,6 +45,9 @@ class Schedule(Record):
 
 class SearchSettings(Record):
     candidates: int = Field(100, ge=1, le=1_000_000, description="stop after this many candidates")
+    patience: int | None = Field(
+        32, ge=1, description="stop after this many tries gain under 1%; none if only `candidates` is given"
+    )
     seconds: float | None = Field(None, gt=0, description="stop after this much time")
     tokens: int | None = Field(None, gt=0, description="stop after this many prompt and reply tokens")
     cost: float | None = Field(None, gt=0, description="stop after spending this much, at the prices in llm.prices")
@@ -72,3 +75,8 @@ class SearchSettings(Record):
     lessons_interval: int = Field(
         8, ge=0, description="the model renews its lessons after this many verdicts; 0: never"
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_given_number_is_meant(cls, given: Any) -> Any:
+        return {"patience": None} | given if isinstance(given, dict) and "candidates" in given else given
