@@ -53,6 +53,7 @@ class Oracle:
         self._whole: dict[str, tuple[Case, dict[int, Array]]] = {}  # batch-invariant outputs of the last uncut case
         self._notes: dict[str, None] = {}
         self._tried_zeros = False
+        self._nonzero: dict[str, bool] = {}  # by output: whether any expected value has been
 
     def wants_baseline(self, case: Case) -> bool:
         relative = any(spec.error_vs_baseline is not None for spec in self._workload.outputs.values())
@@ -61,7 +62,12 @@ class Oracle:
     @property
     def notes(self) -> list[str]:
         """Where the check was empty, or had to be tightened. They belong in the verdict's `checks`."""
-        return [*self._tolerances.notes.values(), *self._notes]
+        empty = [
+            f"zeros would pass for {name}: these inputs give it nothing else"
+            for name, seen in self._nonzero.items()
+            if not seen
+        ]
+        return [*self._tolerances.notes.values(), *self._notes, *empty]
 
     def compare(self, step: Observed) -> Finding | None:
         for rank in step.outputs:
@@ -110,6 +116,8 @@ class Oracle:
             spec = spec.model_copy(update={"atol": float(np.nanmedian(sample(self._xp, each))) if each.size else 0})
         plain, tolerance = case.draw.values is Values.PLAIN, Tolerance(spec.atol, spec.rtol)
         if expected is not None:
+            if expected.size and not self._nonzero.get(name):
+                self._nonzero[name] = anywhere(expected != 0)
             theirs = None
             if not (plain or self._baseline_is_reference or step.baseline is None):
                 theirs = self._values(case, step.baseline[rank], name)

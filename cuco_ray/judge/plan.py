@@ -118,14 +118,14 @@ def checks(job: Job, source: str, reach: Reach, chance: random.Random) -> Iterat
     yield full("with two Kernel objects taking turns", small, two_objects(ranks))
     for shape in dict.fromkeys((*reach.timed, *reach.others, small)):
         swept = sweep(workload, shape, source, reach.sweep[shape], chance)
+        if swept:  # first, or a fault at one size would be blamed on the special values there
+            yield full("across its sizes", shape, swept)
         # A kernel may have another protocol for each class of sizes.
         at_sizes = zeros_at(sorted(step.draw.sizes for step in swept if step.draw.sizes))
         if shape == small or shape in reach.timed:
             yield full("on zeros, padding, repeated values and outliers", shape, special_values(ranks) + at_sizes)
         else:
             yield full("on zeros and padding", shape, opening() + (at_sizes or zeros_at([()])))
-        if swept:
-            yield full("across its sizes", shape, swept)
         if steps := batch_invariance(workload, shape):
             yield full("on parts of one batch", shape, steps)
     yield replace(full("in one long run", small, long_run(ranks, job.judge.long_run_steps, chance)), long=True)

@@ -179,6 +179,10 @@ def test_a_tolerance_that_checks_nothing_is_tightened(reference, expression, che
     assert any("tightened" in note for note in notes)
 
 
+def test_inputs_that_give_only_zeros_are_reported():
+    assert "zeros would pass for y" in judge(workload(SUM + made("xp.zeros(s)")), total)[1][0]
+
+
 def test_a_check_function_adds_to_the_comparison():
     norm = "def check(xp, inputs, outputs, rank, dims):\n"
     norm += "    return abs(xp.linalg.norm(outputs['y']) / xp.linalg.norm(sum(r['x'] for r in inputs)) - 1) < 1e-4\n"
