@@ -1,6 +1,6 @@
 """Judges the GPU judge, on gemm_allgather at S=2048: its false wins, its sensitivity, its cost and its memory.
 
-python benchmarks/judge.py [--ranks N] [--compile-only ARCH]
+python benchmarks/judge.py [--ranks N] [--trials N] [--compile-only ARCH]
 """
 
 import argparse
@@ -18,8 +18,6 @@ from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.model.verdict import Verdict
 
 KERNELS = Path(__file__).with_name("judge_kernels")
-TRIALS = 40
-IN_A_ROW = 100
 PLANTED = 0.03
 LAUNCH_US = 2  # about what the pause's launch adds to both sides
 
@@ -55,29 +53,32 @@ def show_ratios(title: str, verdicts: list[Verdict], truth: float) -> None:
     print(f"  ratios from {ratios[0]:.4f} to {ratios[-1]:.4f}, median {statistics.median(ratios):.4f}")
 
 
-def against_itself_and_in_a_row(job: Job, seed: str, faulty: list[str]) -> float:
+def against_itself_and_in_a_row(job: Job, seed: str, trials: int) -> float:
     """Returns the baseline's time."""
     with cascade.Cascade(job) as judge:
         print(f"{judge.hardware.topology}; NCCL {judge.hardware.nccl}; baseline on {judge.hardware.baseline_form}")
-        verdicts = []
-        for number in range(1, IN_A_ROW + 1):
-            itself = number % 5 in (1, 3)  # two in five: TRIALS in all
+        verdicts, in_a_row = [], trials * 5 // 2
+        for number in range(1, in_a_row + 1):
+            itself = number % 5 in (1, 3)  # two in five
             verdicts.append((itself, accepted(judge, job.workload.baseline if itself else seed)))
-            if number in (10, IN_A_ROW // 2, IN_A_ROW):
+            if number in (10, in_a_row // 2, in_a_row):
                 show_memory(f"after {number} accepted in a row")
         show_ratios("The baseline against itself", [verdict for itself, verdict in verdicts if itself], 1)
         seconds = [verdict.seconds["evaluate"] for _, verdict in verdicts]
         print(f"GPU time a candidate: median {statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s")
+    return statistics.median(verdict.baseline_us or 0 for _, verdict in verdicts)
 
-        for source in 2 * faulty:
+
+def after_faults(job: Job, seed: str, faulty: list[str]) -> None:
+    with cascade.Cascade(job) as judge:
+        for source in faulty:
             verdict = judge.judge(source, "quick")
             after = accepted(judge, seed)
             costs = f"{verdict.seconds['evaluate']:.1f} s, then {after.seconds['evaluate']:.1f} s"
             show_memory(f"after a {verdict.cause} and one accepted ({costs})")
-    return statistics.median(verdict.baseline_us or 0 for _, verdict in verdicts)
 
 
-def planted(job: Job, baseline_us: float) -> None:
+def planted(job: Job, baseline_us: float, trials: int) -> None:
     pause_ns = round(1000 * PLANTED * (baseline_us + LAUNCH_US) / (1 - PLANTED))
     workload = job.workload
     changes = {
@@ -85,13 +86,14 @@ def planted(job: Job, baseline_us: float) -> None:
         "shapes": {name: dims | {"pause_ns": pause_ns} for name, dims in workload.shapes.items()},
     }
     with cascade.Cascade(job.model_copy(update={"workload": workload.model_copy(update=changes)})) as judge:
-        verdicts = [accepted(judge, paused(workload.baseline, "PausedOnce")) for _ in range(TRIALS)]
+        verdicts = [accepted(judge, paused(workload.baseline, "PausedOnce")) for _ in range(trials)]
     show_ratios(f"A planted {PLANTED:.0%} ({pause_ns} ns)", verdicts, 1 + PLANTED)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--trials", type=int, default=40)
     parser.add_argument("--compile-only", metavar="ARCH", help="fill the compile cache, which needs no GPU")
     arguments = parser.parse_args()
     workload = workloads.load("gemm_allgather")
@@ -107,7 +109,8 @@ def main() -> None:
         list(pool.map(lambda source: cascade.precompile(job, arch, source), [seed, *faulty, *baselines]))
     if not arguments.compile_only:
         pynvml.nvmlInit()
-        planted(job, against_itself_and_in_a_row(job, seed, faulty))
+        planted(job, against_itself_and_in_a_row(job, seed, arguments.trials), arguments.trials)
+        after_faults(job, seed, faulty)
 
 
 if __name__ == "__main__":

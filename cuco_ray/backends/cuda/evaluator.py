@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import filelock
 import tenacity
 
-from cuco_ray.backends.cuda import batches
+from cuco_ray.backends.cuda import batches, reach
 from cuco_ray.backends.cuda.bank import Shelves
 from cuco_ray.backends.cuda.machine import Machine, Seating
 from cuco_ray.backends.cuda.messages import Form
@@ -32,11 +32,6 @@ from cuco_ray.wording import count
 
 T = TypeVar("T")
 
-# The full check's cost is bounded by the size of all ranks' tensors at the shapes that it adds.
-SMALL_BYTES = 64 << 20
-OTHER_RANKS_BYTES = 256 << 20
-OTHER_SHAPE_BYTES = 1 << 30
-SWEEP_BYTES, SWEEP_SIZES = 8 << 30, (32, 256)
 CHECKED_BYTES = 512 << 20  # of each timed batch's outputs, and at least one step's
 
 SLOWEST_GB_PER_S = 200  # guesses a step's time from its tensors, at a shape that has not been timed
@@ -86,7 +81,7 @@ class CudaEvaluator:
                     }
                 self._hardware = self._open(main)
                 link = self._all(main, Ranks.measure_link)[0] if main.ranks > 1 and not main.loopback else {}
-                for check in self._plan(baseline, "quick"):
+                for check in reach.checks(self._job, baseline.source, "quick"):
                     self._patiently(partial(self._find_fastest_form, check), of_baseline=True)
         except Trouble as trouble:
             if trouble.of_machine:
@@ -158,7 +153,7 @@ class CudaEvaluator:
 
     def _check_and_time(self, build: Build, seating: Seating, depth: Depth | None, bar: float) -> Passed:
         passed = Passed(build.source_hash)
-        for check in self._plan(build, "quick"):
+        for check in reach.checks(self._job, build.source, "quick"):
             with self._loaded(build, seating, check.shape):
                 kernels = self._check(seating, check, passed).kernels
                 passed.kernels = passed.kernels or kernels
@@ -175,9 +170,16 @@ class CudaEvaluator:
         workload, passed = self._job.workload, Passed(build.source_hash)
         others = {ranks: self._machine.seat(ranks) for ranks in workload.ranks if ranks != main.ranks}
         seatings = {main.ranks: main} | {ranks: self._seat(build, each) for ranks, each in others.items() if each}
-        work = [(seatings[check.ranks], check) for check in self._plan(build, "full") if check.ranks in seatings]
+        work = [
+            (seatings[check.ranks], check)
+            for check in reach.checks(self._job, build.source, "full")
+            if check.ranks in seatings
+        ]
         if main.threads and not main.loopback:
-            shape, steps = self._shape_within(OTHER_RANKS_BYTES, main.ranks), tuple(plan.quick(main.ranks))
+            shape, steps = (
+                reach.shape_within(self._job, reach.OTHER_RANKS_BYTES, main.ranks),
+                tuple(plan.quick(main.ranks)),
+            )
             alone = Seating(main.ranks, shared_gpu=True)
             work.append((alone, plan.Check("with a process per rank", "full", shape, main.ranks, steps)))
         left_out = [f"with {count(ranks, 'rank')}" for ranks in others if ranks not in seatings]
@@ -198,41 +200,11 @@ class CudaEvaluator:
                     if trouble.finding.cause != BASELINE:
                         raise
                     passed.checks.append(f"not checked {check.purpose}, where the baseline fails. {trouble}")
-        large = [name for name in workload.shapes if self._bytes(name, main.ranks) > OTHER_SHAPE_BYTES]
+        large = [name for name in workload.shapes if reach.size(self._job, name, main.ranks) > reach.OTHER_SHAPE_BYTES]
         timed = [workload.shapes[name] for name in self._job.shapes]
         for shape in (name for name in large if workload.shapes[name] not in timed):
             passed.checks.append(f"not checked at {shape}, which is large: name it with --shape")
         return passed
-
-    def _plan(self, build: Build, depth: Depth) -> list[plan.Check]:
-        job, ranks, shapes = self._job, self._job.ranks, self._job.workload.shapes
-        others: list[str] = []
-        for name, dims in shapes.items():
-            if self._bytes(name, ranks) <= OTHER_SHAPE_BYTES and dims not in (
-                shapes[n] for n in (*job.shapes, *others)
-            ):
-                others.append(name)
-        fewest, most = SWEEP_SIZES
-        reach = plan.Reach(
-            ranks,
-            timed=job.shapes,
-            others=tuple(others),
-            small=self._shape_within(SMALL_BYTES, ranks),
-            other_ranks={n: self._shape_within(OTHER_RANKS_BYTES, n) for n in job.workload.ranks if n != ranks},
-            sweep={name: max(fewest, min(most, SWEEP_BYTES // (self._bytes(name, ranks) + 1))) for name in shapes},
-            cheap_steps=True,
-        )
-        return [check for check in plan.checks(job, build.source, reach, batches.chance) if check.depth == depth]
-
-    def _bytes(self, shape: str, ranks: int) -> int:
-        return self._job.workload.bytes_per_rank(shape, ranks) * ranks
-
-    def _shape_within(self, limit: int, ranks: int) -> str:
-        """The first timed shape if it is small enough, else the largest that is, else the smallest of all."""
-        if self._bytes(self._job.shapes[0], ranks) <= limit:
-            return self._job.shapes[0]
-        by_size = sorted(self._job.workload.shapes, key=lambda shape: self._bytes(shape, ranks))
-        return [by_size[0], *(shape for shape in by_size if self._bytes(shape, ranks) <= limit)][-1]
 
     def _patiently(self, work: Callable[[], T], *, of_baseline: bool = False) -> T:
         """Keeps the machine's troubles from becoming a kernel's.
@@ -360,7 +332,7 @@ class CudaEvaluator:
         return Shelves(self._job.workload, shape, seating.ranks, seating.bank_bytes)
 
     def _step_us(self, seating: Seating, shape: str) -> float:
-        return self._baseline_us.get(shape, self._bytes(shape, seating.ranks) / SLOWEST_GB_PER_S / 1000)
+        return self._baseline_us.get(shape, reach.size(self._job, shape, seating.ranks) / SLOWEST_GB_PER_S / 1000)
 
     # The nodes, which start, step and die as one.
 
@@ -432,7 +404,10 @@ class CudaEvaluator:
         with contextlib.ExitStack() as held:
             for uuid in self._machine.own_gpus:
                 # Not in TMPDIR, which differs between users and jobs.
-                held.enter_context(filelock.FileLock(f"/tmp/cuco-ray-{uuid}.lock", mode=0o666))
+                try:
+                    held.enter_context(filelock.FileLock(f"/tmp/cuco-ray-{uuid}.lock", mode=0o666))
+                except OSError as error:
+                    raise Trouble.machine(f"Cannot take a turn on the GPU: {error}") from None
             yield
 
     @cached_property
