@@ -15,6 +15,12 @@ _C_TYPES = {
     "unsigned long": "uint64",
     "unsigned long long": "uint64",
     "size_t": "uint64",
+    "ssize_t": "int64",
+    "ptrdiff_t": "int64",
+    "uintptr_t": "uint64",
+    "uint": "uint32",
+    "float8e4m3": "float8_e4m3fn",
+    "float8e5m2": "float8_e5m2",
 }
 _TENSOR = r'(?:\.|->)\s*tensor\s*\(\s*"(\w+)"\s*\)'
 _AS = r"\s*\.\s*(?:template\s+)?as\s*<([^();]+)>\s*\("

@@ -57,15 +57,6 @@ def load(workload: str | os.PathLike[str] | Workload, ranks: int | None = None) 
         raise InputError(f"{error.filename or path}: cannot be read: {error.strerror}.") from None
 
 
-def placeholder_warning(workload: Workload) -> str:
-    """Names the scalars that still have the value that `init --from` made up. Empty if there are none."""
-    names = ", ".join(re.findall(r"/\* TODO: (\w+) \*/", workload.baseline))
-    return names and (
-        f"baseline.cu has a placeholder for {names}, and every kernel is built and checked for that value alone. "
-        "Put in the real value, remove its TODO, and start a new run."
-    )
-
-
 def require_filled(workload: Workload) -> None:
     """Raise InputError while a line still has a value that `init --from` could not know."""
     lines = [

@@ -20,6 +20,7 @@ from cuco_ray.reading.records import conform, validate
 from cuco_ray.reading.text import suggestion
 
 MAX_RANKS = 256
+MAX_TENSORS = 128  # inputs, and outputs
 MAX_BYTES_PER_RANK = 256 << 30
 MAX_IMPLIED_SIM_BYTES = 1 << 20  # a default shape this small serves as `sim` too
 
@@ -37,8 +38,8 @@ class _Manifest(Record):
     kind: Literal["kernel", "mpi"] = "kernel"
     ranks: tuple[int, ...] = Field((), max_length=64)
     shapes: dict[str, dict[str, object] | None] = Field({}, max_length=64)
-    inputs: dict[str, InputSpec] = Field({}, max_length=128)
-    outputs: dict[str, OutputSpec] = Field({}, max_length=128)
+    inputs: dict[str, InputSpec] = Field({}, max_length=MAX_TENSORS)
+    outputs: dict[str, OutputSpec] = Field({}, max_length=MAX_TENSORS)
     roles: dict[str, str] = Field({}, max_length=16)
     graph: bool = False
 

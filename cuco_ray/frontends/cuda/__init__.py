@@ -37,9 +37,9 @@ def init_workload(
         translation = translate(*step, ranks)
         files, notes = dict(translation.files), translation.notes
     else:
-        from cuco_ray.frontends.cuda.port import port
+        from cuco_ray.frontends.cuda.lifting.port import port
 
-        files, notes = port(Path(source).expanduser())
+        files, notes = port(os.fspath(source), ranks, defines)
     files["config.yaml"] = commented_config()
 
     target = Path(folder).expanduser()

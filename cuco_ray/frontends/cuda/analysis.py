@@ -139,7 +139,7 @@ def pasted_uses(program: Program) -> list[tuple[Syntax, str]]:
 
 def _describe(program: Program, site: Site, operation: str, occurrences: list[tuple[list[Event], int]]) -> Call:
     events = [run[index] for run, index in occurrences]
-    path = (*events[0].callers, site) if events else (site,)
+    paths = [(*event.callers, site) for event in events] or [(site,)]
     group = next((event.group for event in events if event.group), None)
 
     def places(named: Iterable[tuple[str, Site]]) -> tuple[Place, ...]:
@@ -160,13 +160,24 @@ def _describe(program: Program, site: Site, operation: str, occurrences: list[tu
             "reads": sorted({name for event in events for name in event.reads}),
             "writes": sorted({name for event in events for name in event.writes}),
             "group_line": group and program.line(group.callee.start),
-            "loops": [head for step in path for loop in step.context.loops if (head := _loop_head(loop))],
-            "conditions": [condition for step in path for condition in step.context.conditions],
+            "loops": list(
+                dict.fromkeys(
+                    head for path in paths for step in path for loop in step.context.loops if (head := _loop_head(loop))
+                )
+            ),
+            "conditions": _either([[each for step in path for each in step.context.conditions] for path in paths]),
             "called_from": places((caller.function.name, caller) for event in events for caller in event.callers[-1:]),
             "producers": work(forward=False),
             "consumers": work(forward=True),
         }
     )
+
+
+def _either(paths: list[list[str]]) -> list[str]:
+    """The conditions that all callers share, and then one that holds for any of them."""
+    shared = [condition for condition in paths[0] if all(condition in path for path in paths)]
+    rests = [" && ".join(as_term(each) for each in path if each not in shared) for path in paths]
+    return [*shared, " || ".join(dict.fromkeys(rests))] if all(rests) else shared
 
 
 def _loop_head(loop: Syntax) -> str:

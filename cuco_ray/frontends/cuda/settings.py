@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from cuco_ray.config import Config
 
 _HEAD = """\
-# Settings for `cuco-ray run --config`. Flags override them.
+# The settings for this workload. Flags override them.
 # Each line shows a default: remove its first "# " to change it.
 """
 _COMMENT_COLUMN = 38

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import tree_sitter_cuda
 from tree_sitter import Language, Node, Parser
@@ -35,8 +36,9 @@ class Syntax:
     node: Node
     code: str = field(repr=False)
     shift: int = 0
+    _fields: dict[str, "Syntax | None"] = field(default_factory=dict, repr=False, compare=False)
 
-    @property
+    @cached_property
     def kind(self) -> str:
         return self.node.type
 
@@ -48,19 +50,28 @@ class Syntax:
     def end(self) -> int:
         return self.node.end_byte + self.shift
 
-    @property
+    @cached_property
     def text(self) -> str:
         """On one line, and cut short."""
         text = self.code[self.start : min(self.end, self.start + 20 * MAX_TEXT)]
         return " ".join(text.replace("\\\n", " ").split())[:MAX_TEXT]
 
-    @property
+    @cached_property
     def children(self) -> list["Syntax"]:
         return [Syntax(node, self.code, self.shift) for node in self.node.named_children]
 
     def get(self, name: str) -> "Syntax | None":
-        node = self.node.child_by_field_name(name)
-        return Syntax(node, self.code, self.shift) if node else None
+        if name not in self._fields:
+            node = self.node.child_by_field_name(name)
+            self._fields[name] = Syntax(node, self.code, self.shift) if node else None
+        return self._fields[name]
+
+    def all(self, name: str) -> list["Syntax"]:
+        return [Syntax(node, self.code, self.shift) for node in self.node.children_by_field_name(name)]
+
+    @property
+    def parent(self) -> "Syntax | None":
+        return Syntax(self.node.parent, self.code, self.shift) if self.node.parent else None
 
     def child(self, *kinds: str) -> "Syntax | None":
         return next((child for child in self.children if child.kind in kinds), None)
@@ -80,7 +91,7 @@ class Syntax:
             wraps = syntax.kind in ("reference_declarator", "parenthesized_declarator", "dependent_name")
             syntax = inner or (next(iter(syntax.children), None) if wraps else None)
 
-    @property
+    @cached_property
     def name(self) -> str:
         """What is declared or called: `f` for `*f[2]`, `a::f<int>` or `a.f`."""
         *_, core = self.inward()
@@ -91,6 +102,24 @@ class Syntax:
         """`a` and `b` for `a::b::f`. A leading `::` gives an empty one."""
         scopes = (part.get("scope") for part in self.inward() if part.kind == "qualified_identifier")
         return tuple(scope.name or scope.text if scope else "" for scope in scopes)
+
+
+def parse(code: str) -> Syntax:
+    """`code` has no comments."""
+    return Syntax(Parser(_CUDA).parse(_ascii(code).encode()).root_node, code)
+
+
+def parse_arguments(code: str, start: int, end: int) -> list[Syntax]:
+    """The expressions of `code[start:end]`, which is a list in round brackets."""
+    frame = "int x = f"
+    root = Parser(_CUDA).parse(f"{frame}{_ascii(code[start:end])};".encode()).root_node
+    lists = (part for part in Syntax(root, code, start - len(frame)).descendants() if part.kind == "argument_list")
+    return [] if root.has_error else next((found.children for found in lists), [])
+
+
+def _ascii(code: str) -> str:
+    """One byte for each character, so that the parser's offsets are the source's."""
+    return re.sub(r"[^\t\n\r -~]", "_", code.replace("\ufeff", " "))
 
 
 @dataclass(frozen=True)
@@ -176,10 +205,8 @@ class Program:
     def __init__(self, source: str) -> None:
         self.source = source
         self.code = code_only(source, keep_strings=True)
-        # One byte for each character, so that the parser's offsets are the source's.
-        self._ascii = re.sub(r"[^\t\n\r -~]", "_", self.code.replace("\ufeff", " "))
         self._line_starts = [0, *(match.end() for match in re.finditer("\n", source))]
-        self.root = Syntax(Parser(_CUDA).parse(self._ascii.encode()).root_node, self.code)
+        self.root = parse(self.code)
         self.top_level = Function("", self.root, body=self.root)
         self.functions = [self.top_level]
         self.named: dict[str, list[Function]] = defaultdict(list)
@@ -283,7 +310,7 @@ class Program:
         return function
 
     def _macro_body(self, value: Syntax) -> Syntax | None:
-        text = re.sub(r"\\(?=[ \t]*\r?\n)|#", " ", self._ascii[value.start : value.end])
+        text = re.sub(r"\\(?=[ \t]*\r?\n)|#", " ", _ascii(self.code[value.start : value.end]))
         root = Parser(_CUDA).parse(f"{_MACRO_FRAME}{text};}}".encode()).root_node
         return Syntax(root, self.code, value.start - len(_MACRO_FRAME))
 

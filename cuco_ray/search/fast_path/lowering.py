@@ -94,7 +94,8 @@ def _attempts(job: Job, backend: CommBackend) -> list[list[str]]:
     """In order of preference. An attempt yields its last source if the judge accepts each in turn."""
     # Direct access takes it that all ranks pass the same offsets. Staging takes nothing for granted.
     direct, staged = (lower_by_rules(job.workload, backend, direct=direct) for direct in (True, False))
-    if direct == staged:
+    has_windows = "scratch" in direct or not all(spec.ordinary for spec in job.workload.tensors.values())
+    if direct == staged or not has_windows:
         return [[staged]]
     # The mailbox needs no offsets, so it hides wrong ones. The form without it goes first, since a run keeps whatever
     # the judge accepts as a candidate.

@@ -17,7 +17,7 @@ from cuco_ray.search.fast_path.rendering import render
 
 Edit = tuple[int, int, str]  # source[start:end] becomes the text
 
-MAILBOX_KIB = 32
+MAILBOX_KIB = 128
 
 _TYPE = "cuco_ray::Collectives<Directive>"
 _LITERAL_TYPE = re.compile(r"nccl(?:(?:Int|Uint|Float|Bfloat)(?:\d+(?:e\dm\d)?)?|Char|Half|Double)")
@@ -92,6 +92,7 @@ class _Rewrite:
     ) -> None:
         self.program, self.workload, self.backend = program, workload, backend
         self.direct, self.mailbox = direct, mailbox
+        self._constant_types: dict[str, bool] = {}
         self.name = _unused("collectives", r"\b", program.source)
         self.prefix = _unused(
             "comm", r"_(?:tuning|threads|bytes_per_thread|mailbox_kib|early_launch)\b", program.source
@@ -127,11 +128,18 @@ class _Rewrite:
         if not self.operations:
             raise Unlowerable("there is no host NCCL call that moves data")
         for site in self.program.sites:
-            if site.name in _BEYOND_RULES:
+            if site.name in _BEYOND_RULES and self._is_reached(site.function):
                 raise self._refuse(site.callee, site.name, _BEYOND_RULES[site.name])
         for site, operation in self.operations.items():
             if not arguments_of(site, operation):
                 raise self._refuse(site.callee, operation, "its arguments cannot be told apart")
+
+    def _is_reached(self, function: Function) -> bool:
+        """Whether a member of a class, or code outside any function, leads to it."""
+        users = [function]
+        for user in users:  # the list grows
+            users += {site.function for site in self.program.sites if site.name == user.name} - set(users)
+        return any(user.owner or not user.name for user in users)
 
     def _is_member(self, function: Function) -> bool:
         twins = (twin for twin in self.program.named.get(function.name, ()) if twin.owner == self.kernel)
@@ -196,7 +204,7 @@ class _Rewrite:
 
     def _is_used_in_const(self) -> bool:
         """Whether a const member function would use the object, itself or through others."""
-        users = [site.function for site in (*self.operations, *self.groups, *self._scratch_sites())]
+        users = list({site.function for site in (*self.operations, *self.groups, *self._scratch_sites())})
         for function in users:  # the list grows
             users += {site.function for site in self._callers(function)} - set(users)
         return any(function.is_const and self._is_member(function) for function in users)
@@ -212,8 +220,17 @@ class _Rewrite:
         for dropped in (arguments[name] for name in ("comm", "config") if name in arguments):
             yield ordered[ordered.index(dropped) - 1].end, dropped.end, ""
         dtype = arguments["dtype"]
-        if "reduction" in arguments and _LITERAL_TYPE.fullmatch(dtype.text):
+        if "reduction" in arguments and self._is_constant_type(dtype.text):
             yield dtype.start, dtype.end, f"cuco_ray::element<{dtype.text}>"
+
+    def _is_constant_type(self, name: str) -> bool:
+        """A literal, or a macro or a global constant that is nothing but literals."""
+        if name not in self._constant_types:
+            defined = rf"(?m)^(?:#\s*define\s+{name}\s+(.*)|(?:static )?const(?:expr)? ncclDataType_t {name} = (.*);)"
+            found = re.findall(defined, self.program.code) if name.isidentifier() else []
+            values = [(macro or constant).strip() for macro, constant in found] or [name]
+            self._constant_types[name] = all(map(_LITERAL_TYPE.fullmatch, values))
+        return self._constant_types[name]
 
     def _scratch_sites(self) -> list[Site]:
         """The Kernel's calls of ctx.scratch. One that may be the file's own method stays, and its memory is staged."""

@@ -229,3 +229,10 @@ def test_finds_exactly_the_calls_in_nccls_examples():
         assert found(path.read_text()) == expected, path
         total += len(expected)
     assert total
+
+
+@pytest.mark.parametrize(("second", "conditions"), [("", ()), ("if (tick)", ("restart || tick",))])
+def test_a_helper_runs_if_any_of_its_callers_does(second, conditions):
+    source = (Path(__file__).with_name("sources") / "two_callers.cu").read_text()
+    (call,) = analyze(source.replace("++it) share", f"++it) {second} share")).calls
+    assert call.conditions == conditions and len(call.called_from) == 2

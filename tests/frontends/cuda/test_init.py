@@ -1,164 +1,158 @@
+"""`init`: the files that it writes, which programs it takes, and that what it writes runs."""
+
 import re
 from pathlib import Path
 
 import pytest
 
 import cuco_ray
-from cuco_ray import api, config, jobs, workloads
+from cuco_ray import config, workloads
 from cuco_ray.errors import InputError
+from tests.frontends.cuda.ports import SOURCES, ported, shapes
 
 ROOT = Path(__file__).parents[3]
-SOURCES = Path(__file__).with_name("sources")
 MY_CODE = ROOT / "examples" / "own_workload" / "my_code.cu"
+SUM = "void sum(float* g, int n, ncclComm_t c, cudaStream_t s) { ncclAllReduce(g, g, n, ncclFloat, ncclSum, c, s); }\n"
 
 
-def shapes(tensors):
-    return {name: ", ".join(spec.shape) for name, spec in tensors.items()}
-
-
-def from_text(tmp_path, text):
-    (tmp_path / "code.cu").write_text(text)
-    return cuco_ray.init_workload(tmp_path / "new", source=tmp_path / "code.cu")
+def judged(port, file=None, **flags):
+    settings = {"judge": {"long_run_steps": 16}}
+    return cuco_ray.evaluate(port.folder, file or port.folder / "baseline.cu", backend="sim", config=settings, **flags)
 
 
 @pytest.mark.parametrize(
     ("source", "inputs", "outputs"),
     [
-        (None, {"x": "n"}, {"y": "ranks, n"}),
-        (MY_CODE, {"w": "rows * cols", "x": "rows * cols"}, {"y": "rows"}),
-        (SOURCES / "program_with_step.cu", {"x": "tokens * width", "gain": "width"}, {"y": "tokens * width // ranks"}),
-        (SOURCES / "cublas_step.cu", {"a": "m * m", "b": "m * m"}, {"c": "ranks, m * m"}),
-        (SOURCES / "template_step.cu", {"x": "ranks, n"}, {"out": "ranks, n"}),
+        (MY_CODE, {"w": "rows * cols", "x": "cols"}, {"y": "rows"}),
+        ("program_with_step.cu", {"x": "rows * WIDTH", "gain": "WIDTH"}, {"y": "rows * WIDTH // ranks"}),
+        ("cublas_step.cu", {"a": "m * m", "b": "m * m"}, {"c": "ranks, m * m"}),
+        ("template_step.cu", {"x": "ranks, n"}, {"out": "ranks, n"}),
         (ROOT / "examples" / "scale_allgather" / "baseline.cu", {"x": "n"}, {"y": "ranks, n"}),
+        ("loop_default_stream.cu", dict.fromkeys(("x", "w", "velocity"), "N"), {"w": "N", "velocity": "N"}),
     ],
-    ids=["starter", "function", "program", "cublas", "template", "kernel"],
+    ids=["function", "program", "cublas", "template", "kernel", "loop"],
 )
-def test_the_new_workload_runs_as_it_is(tmp_path, source, inputs, outputs):
+def test_shapes_come_from_allocations_and_from_how_far_the_step_reaches(tmp_path, source, inputs, outputs):
+    port = ported(tmp_path, SOURCES / source)
+    assert (shapes(port.workload.inputs), shapes(port.workload.outputs)) == (inputs, outputs)
+    assert "TODO: check" not in port.manifest
+
+
+def test_the_starter_runs_as_it_is(tmp_path):
     folder = tmp_path / "deep" / "my step"
-    cuco_ray.init_workload(folder, source=source)
-    workload = workloads.load(folder)
-    assert (shapes(workload.inputs), shapes(workload.outputs)) == (inputs, outputs)
-    verdict = cuco_ray.evaluate(folder, folder / "baseline.cu", backend="sim", config={"judge": {"long_run_steps": 16}})
-    assert verdict.ok, verdict.message
+    cuco_ray.init_workload(folder)
+    assert cuco_ray.evaluate(folder, folder / "baseline.cu", backend="sim", config={"judge": {"long_run_steps": 16}}).ok
     assert config.load(folder / "config.yaml") == config.Config()
 
 
-def test_sizes_come_from_the_program_and_only_guesses_are_marked(tmp_path):
-    written = cuco_ray.init_workload(tmp_path / "known", source=SOURCES / "program_with_step.cu")
-    workload = workloads.load(written.out)
-    assert workload.shapes["default"] == {"tokens": 2048, "width": 256}
-    assert "MPI" not in workload.baseline and "ctx.scratch" in workload.baseline
-    assert "TODO: check" not in workload.baseline + (tmp_path / "known" / "workload.yaml").read_text()
-
-    written = cuco_ray.init_workload(tmp_path / "guessed", source=MY_CODE)
-    manifest = (tmp_path / "guessed" / "workload.yaml").read_text()
-    assert re.findall(r"(\w+): .*# TODO", manifest) == ["default", "w", "x"]
-    assert "Check what is marked TODO in workload.yaml." in written.notes
+@pytest.mark.parametrize("name", ["guarded_setup", "loop_default_stream", "layer_class", "ring", "template_step"])
+def test_the_new_workload_runs_as_it_is(tmp_path, name):
+    verdict = judged(ported(tmp_path, SOURCES / f"{name}.cu"))
+    assert verdict.ok, verdict.message
 
 
-def test_scratch_is_pointed_out_and_ready_to_become_an_output(tmp_path):
-    written = cuco_ray.init_workload(tmp_path, source=SOURCES / "program_with_step.cu")
-    assert any(note.startswith("partial became private scratch") for note in written.notes)
-    assert "TODO: if your caller reads partial" in (tmp_path / "baseline.cu").read_text()
-    manifest = tmp_path / "workload.yaml"
-    manifest.write_text(manifest.read_text().replace("# partial:", "partial:"))
-    assert shapes(workloads.load(tmp_path).outputs)["partial"] == "tokens * width"
+def test_a_copy_that_drops_bits_is_rejected(tmp_path):
+    verdict = judged(ported(tmp_path, SOURCES / "exact_copy.cu"), SOURCES / "exact_copy_drops_bits.cu")
+    assert (verdict.status, verdict.cause) == ("rejected", "imprecise")
 
 
-def test_an_untyped_buffer_that_is_reduced_in_place(tmp_path):
-    (tmp_path / "util.h").write_text("// helpers\n")
-    code = """#include "util.h"
-        void sum(void* grads, size_t count, ncclComm_t c, cudaStream_t s) {
-          ncclAllReduce(grads, grads, 2 * (count + 1), ncclBfloat16, ncclSum, c, s);
-        }"""
-    workload = workloads.load(from_text(tmp_path, code).out)
-    assert shapes(workload.inputs) == shapes(workload.outputs) == {"grads": "2 * (count + 1)"}
-    assert workload.outputs["grads"].dtype == "bfloat16" and list(workload.headers) == ["util.h"]
+def test_a_sum_whose_bits_differ_between_ranks_is_rejected(tmp_path):
+    port = ported(tmp_path, SOURCES / "plain_sum.cu")
+    assert all(spec.ordinary for spec in port.workload.tensors.values())
+    assert judged(port, SOURCES / "plain_sum_rotated.cu", ranks=4).cause == "ranks differ"
 
 
-@pytest.mark.parametrize(
-    ("body", "shape", "guessed"),
-    [
-        ("float* p = g; sum(static_cast<float*>((void*)p), n, c, s);", "n", False),
-        ("ncclAllGather(g + k * n, g, n, ncclFloat, c, s);", "ranks, n", False),
-        ("for (int i = 0; i < k; ++i) ncclRecv(g, n, ncclFloat, i, c, s);", "n", False),
-        ("for (int i = 0; i < k; ++i) sum(g + i * n, n, c, s);", "n * k", True),
-        ("float* p = g; for (int i = 0; i < k; ++i, p += n) sum(p, n, c, s);", "n * k", True),
-        ("float* tail = &g[n]; sum(tail, n, c, s);", "n * k", True),
-        ("sum(g, 16, c, s); sum(g + n - 16, 16, c, s);", "n * k", True),
-    ],
-)
-def test_a_count_tells_the_size_only_of_a_bare_pointer(tmp_path, body, shape, guessed):
-    code = f"""void sum(float* x, int n, ncclComm_t c, cudaStream_t s) {{
-          ncclAllReduce(x, x, n, ncclFloat, ncclSum, c, s);
-        }}
-        void f(float* g, int n, int k, ncclComm_t c, cudaStream_t s) {{ {body} work<<<1, 1, 0, s>>>(g); }}"""
-    folder = Path(from_text(tmp_path, code if "sum(" in body else code[code.index("void f") :]).out)
-    assert shapes(workloads.load(folder).outputs) == {"g": shape}
-    assert ("TODO: check the shape" in (folder / "workload.yaml").read_text()) == guessed
+def test_run_and_export_name_each_line_that_is_still_to_be_filled_in(tmp_path):
+    port = ported(tmp_path, SOURCES / "unknown_scalars.cu")
+    lines = [number for number, line in enumerate(port.baseline.split("\n"), 1) if "TODO" in line]
+    named = ".*".join(rf"baseline.cu:{line}: {name}" for line, name in zip(lines, ("lr", "clip", "op"), strict=True))
+    with pytest.raises(InputError, match=f"(?s){named}"):
+        cuco_ray.optimize(port.folder, backend="sim", out=tmp_path / "run")
+    with pytest.raises(InputError, match=f"(?s){named}"):
+        cuco_ray.api.export_file(port.folder, port.folder / "baseline.cu", backend="sim", out=tmp_path / "export")
+    (port.folder / "baseline.cu").write_text(re.sub(r"/\* TODO.*\*/", "", port.baseline))
+    workloads.require_filled(workloads.load(port.folder))
 
 
-def test_unknown_scalars_get_telling_values_and_a_run_warns_of_them(tmp_path):
-    code = """using real = double;
-        template <class T> void sgd(float* g, int n, float lr, real decay, T scale, ncclComm_t c, cudaStream_t s) {
-          ncclAllReduce(g, g, n, ncclFloat, ncclSum, c, s);
-        }"""
-    folder = Path(from_text(tmp_path, code).out)
-    baseline = (folder / "baseline.cu").read_text()
-    assert len({float(value) for value in re.findall(r"([\d.]+)f /\* TODO", baseline)} - {0, 1}) == 3
-
-    def advice():
-        return "".join(api._advice(jobs.make_job(folder, config.Config(), backend="sim"), "sim", tmp_path))
-
-    assert "placeholder for lr, decay, scale" in advice()
-    (folder / "baseline.cu").write_text(re.sub(r"/\*.*\*/", "", baseline))
-    assert not advice()
-
-
-@pytest.mark.parametrize("declaration", ["using T = __half;", "template <class T>"])
-def test_an_alias_or_a_template_gets_the_dtype_that_the_baseline_uses(tmp_path, declaration):
-    code = f"""{declaration} void f(const T* w, T* y, int n, ncclComm_t c, cudaStream_t s) {{
-          ncclAllReduce(y, y, n, ncclHalf, ncclSum, c, s);
-        }}"""
-    assert {spec.dtype for spec in workloads.load(from_text(tmp_path, code).out).tensors.values()} == {"float16"}
-
-
-def test_headers_from_other_folders_are_flattened(tmp_path):
+def test_headers_and_other_files_of_the_program_are_followed(tmp_path):
     files = {
-        "util/math.h": '#include "deep/sum.inl"\n#include "../util_math.h"\n#include "cuda_runtime.h"\n',
-        "util/deep/sum.inl": '#include "util/math.h"\n',
-        "util_math.h": "// another\n",
+        "include/comm/sum.h": '#pragma once\n#include "../../util/deep.inl"\n'
+        f"#ifdef USE_NCCL\n#include <nccl.h>\n{SUM}#endif\n",
+        "util/deep.inl": "#include <comm/sum.h>\n#include <unistd.h>\n"
+        "void scale(float*, int, cudaStream_t);\nint unused();\n",
+        "src/other_program.cu": "void scale(float*, int, cudaStream_t) {}\nint main() {}\n",
+        "src/scaling.cu": """__global__ void halve(float* g) { g[threadIdx.x] /= 2; }
+            void scale(float* g, int n, cudaStream_t s) { halve<<<1, n, 0, s>>>(g); }
+            void unrelated() { MPI_Finalize(); }""",
+        "src/app.cu": """#include <comm/sum.h>
+            void mean(float* g, int n, ncclComm_t c, cudaStream_t s) { sum(g, n, c, s); scale(g, n, s); }""",
     }
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    workload = workloads.load(from_text(tmp_path, '#include "util/math.h"\n' + MY_CODE.read_text()).out)
-    assert '#include "util_math.h"' in workload.baseline
-    assert workload.headers == {
-        "util_math.h": '#include "util_deep_sum.inl.cuh"\n#include "_util_math.h"\n#include "cuda_runtime.h"\n',
-        "util_deep_sum.inl.cuh": '#include "util_math.h"\n',
-        "_util_math.h": "// another\n",
-    }
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    port = ported(tmp_path, tmp_path / "src" / "app.cu")
+    assert "The step is mean(), from app.cu:2" in port.notes and "USE_NCCL is taken to be defined" in port.notes
+    assert all(word in port.baseline for word in ("halve", "ncclAllReduce"))
+    assert not any(word in port.baseline for word in ("unrelated", "unused", "unistd", "#if", "main"))
 
 
-def test_a_step_inside_main_stays_an_mpi_program(tmp_path):
-    written = from_text(tmp_path, "int main() { ncclAllReduce(x, y, 8, ncclFloat, ncclSum, comm, stream); }")
-    assert workloads.load(written.out).kind == "mpi"
-    assert "Verification: PASS" in written.notes[-1]
+def test_a_macro_that_the_build_may_define_is_a_question(tmp_path):
+    code = "#ifdef WIDE\ntypedef double real;\n#else\ntypedef float real;\n#endif\n"
+    code += "void f(real* g, int n, ncclComm_t c) { ncclBcast(g, n * sizeof(real), ncclChar, 0, c, 0); }"
+    assert "Taken as undefined: WIDE" in (port := ported(tmp_path, code)).notes and not port.unfilled
+    (tmp_path / "Makefile").write_text("FLAGS += -DWIDE\n")
+    assert ported(tmp_path, code).unfilled == ["WIDE"]
+    port = ported(tmp_path, code, defines=["WIDE"])
+    assert not port.unfilled and port.workload.outputs["g"].dtype == "float64"
+
+
+def test_a_thousand_calls_take_time_in_proportion(tmp_path, monkeypatch):
+    from cuco_ray.frontends.cuda.interpreter import terms
+
+    made, original = [0], terms.Term.__init__
+    monkeypatch.setattr(terms.Term, "__init__", lambda *args: (made.append(made.pop() + 1), original(*args))[1])
+
+    def work(calls):
+        body = "".join(f"ncclAllReduce(g + {i} * n, g + {i} * n, n, ncclFloat, ncclSum, c, s);\n" for i in range(calls))
+        made[0] = 0
+        port = ported(tmp_path, f"void f(float* g, int n, ncclComm_t c, cudaStream_t s) {{ {body} }}")
+        assert shapes(port.workload.outputs) == {"g": f"{calls} * n"}
+        return made[0]
+
+    assert work(1000) < 12 * work(100)
 
 
 @pytest.mark.parametrize(
     ("code", "message"),
     [
         ("// ncclAllReduce(a, b, n, ncclFloat, ncclSum, c, s);", "no host NCCL call"),
-        ("struct A { void f() { ncclBcast(x, 1, ncclInt, 0, c, s); } };", r"code\.cu:1: f cannot be called as a step"),
-        ("void f(const int* x, ncclComm_t c) { ncclSend(x, 1, ncclInt, 0, c, 0); }", "writes none of its pointer"),
+        ("void f(const int* x, ncclComm_t c) { ncclSend(x, 1, ncclInt, 0, c, 0); }", "writes none of the buffers"),
+        (
+            SUM + "void f(float* g, ncclComm_t a, ncclComm_t b) { sum(g, 8, a, 0); sum(g, 8, b, 0); }",
+            r"several communicators \(a, b\).* Name one of sum",
+        ),
+        (
+            SUM + "int main() { float* g; ncclComm_t c; int n; cudaMalloc(&g, 64);\nwhile (n) { sum(g, 8, c, 0);\n"
+            "MPI_Bcast(&n, 1, MPI_INT, 0, MPI_COMM_WORLD); sum(g, n, c, 0); } }",
+            r"code\.cu:4: MPI_Bcast is neither CUDA nor NCCL.*code\.cu:sum",
+        ),
+        ("#define A(x) x x x x x x x x\n" + "A(" * 12 + "1" + ")" * 12, "expand to more than"),
     ],
+    ids=["no call", "no output", "two communicators", "mpi", "macro bomb"],
 )
 def test_what_cannot_be_ported_writes_nothing(tmp_path, code, message):
     with pytest.raises(InputError, match=message):
-        from_text(tmp_path, code)
-    assert not (tmp_path / "new").exists()
+        ported(tmp_path, code)
+    assert [path.name for path in tmp_path.iterdir()] == ["code.cu"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "flags", "message"),
+    [(":sun", {}, "Did you mean 'sum'"), ("", {"defines": ["-X"]}, "NAME=VALUE"), ("", {"ranks": 0}, "from 1 to")],
+)
+def test_wrong_arguments_are_named(tmp_path, suffix, flags, message):
+    with pytest.raises(InputError, match=message):
+        cuco_ray.init_workload(tmp_path, source=f"{SOURCES / 'plain_sum.cu'}{suffix}", **flags)
 
 
 def test_nothing_is_overwritten(tmp_path):
@@ -170,14 +164,13 @@ def test_nothing_is_overwritten(tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"baseline.cu": "mine"}
 
 
-def test_any_truncated_source_is_ported_or_refused(tmp_path):
-    source = (SOURCES / "program_with_step.cu").read_text()
-    ported = 0
-    for end in range(0, len(source), 37):
-        (tmp_path / "cut.cu").write_text(source[:end])
-        try:
-            written = cuco_ray.init_workload(tmp_path / str(end), source=tmp_path / "cut.cu")
-        except InputError:
-            continue
-        ported += bool(workloads.load(written.out))
-    assert ported > 20
+@pytest.mark.parametrize("name", ["program_with_step", "layer_class"])
+def test_any_damaged_source_is_ported_or_refused(tmp_path, name):
+    source, count = (SOURCES / f"{name}.cu").read_text(), 0
+    for at in range(0, len(source), 211):
+        for text in (source[:at], source[:at] + source[at + 9 :]):
+            try:
+                count += bool(ported(tmp_path, text).workload)
+            except InputError as error:
+                assert "code.cu" in str(error)
+    assert count > 5

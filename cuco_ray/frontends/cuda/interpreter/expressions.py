@@ -1,0 +1,367 @@
+"""The value of an expression, and the place that it names."""
+
+import re
+from abc import abstractmethod
+
+from cuco_ray.frontends.cuda.interpreter import terms
+from cuco_ray.frontends.cuda.interpreter.conversions import BRACES, Conversions, as_number, decayed
+from cuco_ray.frontends.cuda.interpreter.declarations import Declarations
+from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol
+from cuco_ray.frontends.cuda.interpreter.values import (
+    Array,
+    Buffer,
+    Callee,
+    Cell,
+    Choice,
+    CType,
+    Pointer,
+    Scope,
+    Struct,
+    Value,
+    alternatives,
+    choose,
+    first,
+)
+from cuco_ray.frontends.cuda.syntax import Syntax
+
+MAX_LISTED = 32  # elements of an array, or turns of a loop, that are followed one by one
+
+# Each cell or device address that an expression may name, with its conditions.
+Place = list[tuple[Cell | Pointer, tuple[Number, ...]]]
+
+_NAMES = ("identifier", "type_identifier", "qualified_identifier", "template_function")
+_CONSTANTS = {"true": 1, "false": 0, "null": 0, "nullptr": 0, "NULL": 0, "warpSize": 32, "cudaSuccess": 0}
+_CONSTANTS |= dict.fromkeys(("ncclSuccess", "MPI_SUCCESS", "CUBLAS_STATUS_SUCCESS"), 0)
+_FAILURE = re.compile(r"cudaError\w+|nccl(\w+Error|Invalid\w+|InProgress)")  # no call is taken to fail
+_WORDS = {"and": "&&", "or": "||", "not": "!"}
+
+
+class Expressions(Conversions):
+    def __init__(self, declared: Declarations, ranks: int | None) -> None:
+        super().__init__(declared, ranks)
+        self.globals: dict[str, Cell] = {}
+        self.knows_callers = True  # else code that is not seen may have set the globals
+        self._names: dict[str, Symbol] = {}
+
+    @abstractmethod
+    def call(self, syntax: Syntax, scope: Scope) -> Value: ...
+
+    @abstractmethod
+    def initial(self, declarator: Syntax | None, c_type: CType, name: str, scope: Scope) -> Value: ...
+
+    def value(self, syntax: Syntax | None, scope: Scope) -> Value:
+        if syntax is None:
+            return terms.unknown()
+        match syntax.kind:
+            case "number_literal":
+                return terms.literal(syntax.text)
+            case "true" | "false" | "null" | "nullptr":
+                return _CONSTANTS[syntax.kind]
+            case "this":
+                return Pointer(self.cell("", scope.this.type, scope.this), scope.this.type) if scope.this else None
+            case "binary_expression":
+                return self._binary(syntax, scope)
+            case "assignment_expression" | "update_expression":
+                return self._assign(syntax, scope)
+            case "call_expression":
+                return self.call(syntax, scope)
+            case "lambda_expression":
+                return Callee(syntax, scope)
+            case "parenthesized_expression" | "comma_expression" | "subscript_argument_list" if syntax.children:
+                return [self.value(child, scope) for child in syntax.children][-1]
+            case "unary_expression":
+                operator, operand = _operator(syntax), self.number(syntax.get("argument"), scope)
+                if operator == "!":
+                    return terms.apply("!", terms.truth(operand))
+                return self.combine("^", operand, -1) if operator == "~" else self.combine(operator, 0, operand)
+            case "conditional_expression":
+                condition = self.decided(self.number(syntax.get("condition"), scope))
+                sides = []
+                for part, holds in (("consequence", condition), ("alternative", terms.apply("!", condition))):
+                    with self.under(holds):
+                        sides.append(decayed(self.value(syntax.get(part), scope)) if holds != 0 else None)
+                return choose(condition, *sides)
+            case "cast_expression" | "compound_literal_expression":
+                return self.convert(self.value(syntax.get("value"), scope), self.type_named(syntax.get("type"), scope))
+            case "initializer_list":
+                braced = self.array(self.cell(BRACES, CType()), CType(), len(syntax.children))
+                for index, child in enumerate(syntax.children):
+                    field = child.get("designator")
+                    name = field.text.lstrip(". ") if field else str(index)
+                    braced.cells[index] = self.cell(
+                        name, CType(), self.value(child.get("value") if field else child, scope)
+                    )
+                return braced
+            case "sizeof_expression":
+                return self._size(syntax.get("type") or syntax.get("value"), scope)
+            case "new_expression":
+                return self._new(syntax, scope)
+            case "pointer_expression" if _operator(syntax) == "&":
+                return self._address(syntax.get("argument"), scope)
+            case "pointer_expression" | "subscript_expression" | "field_expression":
+                return self.read(self.place(syntax, scope))
+            case kind if kind in _NAMES:
+                return self.read(self.place(syntax, scope))
+            case "gnu_asm_expression":
+                return self._assembly(syntax, scope)
+        return terms.unknown()
+
+    def place(self, syntax: Syntax | None, scope: Scope) -> Place:
+        kind, inner = (syntax.kind, syntax.get("argument")) if syntax else ("", None)
+        if syntax and kind in _NAMES:
+            return [(self.variable(syntax, scope), ())]
+        if syntax and kind == "parenthesized_expression" and syntax.children:
+            return self.place(syntax.children[0], scope)
+        if syntax and kind == "subscript_expression":
+            base = self.value(inner, scope)
+            return self.pointee(self.combine("+", base, self.number(syntax.get("indices"), scope)))
+        if syntax and kind == "pointer_expression" and _operator(syntax) == "*":
+            return self.pointee(self.value(inner, scope))
+        if syntax and kind == "field_expression":
+            return self._member(self.receiver(syntax, scope), syntax.name)
+        if syntax and kind == "call_expression" and syntax.text.startswith(("reinterpret_cast", "static_cast")):
+            return self._cast_place(syntax, scope)
+        return self._temporary(self.value(syntax, scope))
+
+    def receiver(self, syntax: Syntax, scope: Scope) -> Place:
+        """The object of `a.b` or `a->b`."""
+        inner = syntax.get("argument")
+        return self.pointee(self.value(inner, scope)) if _operator(syntax) == "->" else self.place(inner, scope)
+
+    def variable(self, syntax: Syntax, scope: Scope) -> Cell:
+        name = syntax.name
+        if not syntax.text.startswith("::") and isinstance(found := scope.find(name), Cell):
+            return found
+        if scope.this and name in self.declared.fields(scope.this.type.name):
+            return self.field(scope.this, name)
+        if name in self.declared.globals or name in self.source.sizes:
+            return self.globals.get(name) or self._global(name)
+        value: Value = _CONSTANTS.get(name)
+        if name in self.declared.enumerators:
+            last, past = self.declared.enumerators[name]
+            value = terms.apply("+", self.number(last, Scope()) if last else 0, past)
+        elif name in self.declared.routines:
+            value = Callee(syntax, scope)
+        elif _FAILURE.fullmatch(name):
+            value = 999
+        elif value is None:
+            value = self._names.setdefault(name, Symbol("name", syntax.text))
+        return self.cell("", CType(), value)
+
+    def _global(self, name: str) -> Cell:
+        if name in self.source.sizes:
+            size = self.source.sizes[name]
+            c_type = CType("int" if size < 1 << 31 else "long", const=True)
+            return self.globals.setdefault(name, Cell(name, c_type, Symbol("size", name, size)))
+        variable = self.declared.globals[name]
+        before, self.guards, self.clock, self.launch = (self.guards, self.clock, self.launch), (), -1, None
+        cell = self.globals[name] = Cell(name, CType(), definition=variable.declarator)
+        cell.type = self.type_of(variable.declaration, variable.declarator, Scope())
+        value = self.initial(variable.declarator, cell.type, name, Scope())
+        if value is None and variable.initial:
+            value = self.convert(self.value(variable.initial, Scope()), cell.type, name)
+        cell.value = self.named(self.fresh(cell, zeroed=True) if value is None else value, cell, True)
+        is_constant = cell.type.const or "constexpr" in variable.specifiers
+        writer = self.declared.written.get(name)
+        is_private = variable.specifiers & {"static", "__device__", "__constant__"} and not writer
+        if "extern" in variable.specifiers or not (is_constant or self.knows_callers or is_private):
+            why = f"{writer.name}() sets this global" if writer else "another file may set this global"
+            likely, cell.value = terms.estimate(cell.value), self.fresh(cell, why=why)
+            if isinstance(cell.value, Symbol):
+                cell.value.value = likely
+        self.guards, self.clock, self.launch = before
+        return cell
+
+    def pointee(self, pointer: Value) -> Place:
+        place: Place = []
+        for each, conditions in alternatives(pointer):
+            each = decayed(each)
+            if not isinstance(each, Pointer):
+                continue
+            target, index = each.target, each.offset
+            if isinstance(target, Buffer) and not self.launch:
+                like = Cell(target.name, CType())
+                target.on_host = target.on_host or self.array(like, each.element, None)
+                target, index = target.on_host, terms.apply("/", index, self.size_of(each.element))
+            if isinstance(target, Array):
+                place += [(cell, (*conditions, *more)) for cell, more in self._elements(target, index)]
+            else:
+                place.append((target if isinstance(target, Cell) else each, conditions))
+        return place or self._temporary(terms.unknown(pointer, real=bool(self.launch)))
+
+    def _elements(self, array: Array, index: Number) -> list[tuple[Cell, tuple[Number, ...]]]:
+        if isinstance(index, int):
+            return [(self.element(array, index), ())]
+        length = array.length.value
+        is_short = isinstance(length, int) and 0 < length <= MAX_LISTED
+        indices = range(length) if isinstance(length, int) and is_short else sorted(array.cells)
+        listed: list[tuple[Cell, tuple[Number, ...]]]
+        listed = [(self.element(array, i), (terms.apply("==", index, i),)) for i in indices]
+        return listed if is_short else [*listed, (array.rest, (terms.truth(terms.unknown(index)),))]
+
+    def _member(self, owners: Place, name: str) -> Place:
+        place: Place = []
+        for owner, conditions in owners:
+            if isinstance(owner, Pointer):  # a lane of a vector, or a field of a struct, in device memory
+                lane = CType(f"{owner.element.dtype}_t") if owner.element.dtype and name in tuple("xyzw") else CType()
+                offset = terms.apply("*", "xyzw".find(name), self.size_of(lane)) if lane.name else terms.unknown()
+                place.append((Pointer(owner.target, lane, terms.apply("+", owner.offset, offset)), conditions))
+                continue
+            for each, more in alternatives(self.load(owner)):
+                if isinstance(each, Struct):
+                    place.append((self.field(each, name), (*conditions, *more)))
+                else:
+                    is_real = owner.type.is_real if owner.type.dtype else bool(self.launch)
+                    place.append((self.cell("", CType(), terms.unknown(each, real=is_real)), conditions))
+        return place
+
+    def _cast_place(self, syntax: Syntax, scope: Scope) -> Place:
+        """`reinterpret_cast<float4&>(x[i])` names memory too."""
+        callee, arguments = syntax.get("function"), syntax.get("arguments")
+        wanted = self.template_arguments(callee.get("arguments") if callee else None, scope)
+        if not (arguments and arguments.children and wanted and isinstance(wanted[0], CType)):
+            return self._temporary(terms.unknown())
+        if wanted[0].form != "reference":
+            return self._temporary(self.value(syntax, scope))
+        return self.pointee(
+            self.convert(self._address(arguments.children[0], scope), wanted[0].element.wrapped("pointer"))
+        )
+
+    def _temporary(self, value: Value) -> Place:
+        return [(self.cell("", CType(), value), ())]
+
+    def read(self, place: Place) -> Value:
+        result: Value = None
+        for target, conditions in reversed(place):
+            if isinstance(target, Cell):
+                value = self.load(target)
+            else:
+                assert self.launch
+                value = Symbol("data", real=target.element.is_real or not target.element.dtype)
+                self.access(self.launch, target, self.size_of(target.element), *conditions, writes=False, value=value)
+            result = choose(terms.fold("&&", conditions, 1), value, result)
+        return result
+
+    def write(self, place: Place, value: Value, *, naming: bool = True) -> Value:
+        for target, conditions in place:
+            with self.under(*conditions):
+                if isinstance(target, Cell):
+                    converted = self.convert(value, target.type, target.name)
+                    self.store(target, self.named(converted, target) if naming else converted)
+                elif self.launch:
+                    stored = value if isinstance(value, Number) else terms.unknown(real=False)
+                    self.access(self.launch, target, self.size_of(target.element), writes=True, value=stored)
+        return value
+
+    def _assign(self, syntax: Syntax, scope: Scope) -> Value:
+        operator, right = _operator(syntax), syntax.get("right")
+        value = self.value(right, scope) if right else 1
+        place = self.place(syntax.get("left") or syntax.get("argument"), scope)
+        if operator == "=":
+            return self.write(place, value)
+        old = self.read(place)
+        new = self.write(place, self.combine(operator[:-1], old, value), naming=False)
+        return old if syntax.text.endswith(("++", "--")) and not right else new
+
+    def _binary(self, syntax: Syntax, scope: Scope) -> Value:
+        chain = [syntax]  # a long sum leans to the left, too deeply for recursion
+        while (left := chain[-1].get("left")) and left.kind == "binary_expression":
+            chain.append(left)
+        result = self.value(left, scope)
+        for link in reversed(chain):
+            operator, right = _operator(link), link.get("right")
+            if operator in ("&&", "||"):
+                result = self.decided(as_number(result))
+                if result != int(operator == "||"):
+                    with self.under(result if operator == "&&" else terms.apply("!", result)):
+                        result = terms.apply(operator, result, terms.truth(self.number(right, scope)))
+            elif operator == ">>" and not self.launch and right and self._is_input_stream(left, scope):
+                self.forget(self._address(right, scope), "it is read at run time")
+            else:
+                result = self.combine(operator, result, self.value(right, scope))
+        return result
+
+    def _is_input_stream(self, syntax: Syntax | None, scope: Scope) -> bool:
+        found = scope.find(syntax.name) if syntax else None
+        name = found.type.name if isinstance(found, Cell) else syntax.text if syntax else ""
+        return "stream" in name or name.endswith("cin")
+
+    def combine(self, operator: str, a: Value, b: Value) -> Value:
+        a, b = decayed(a), decayed(b)
+        if isinstance(a, Number) and isinstance(b, Number):
+            self.note_arithmetic(a, b)
+            return terms.apply(operator, a, b)
+        if operator in ("==", "!=") and 0 in (a, b):
+            return terms.apply(operator, as_number(a), as_number(b))
+        if isinstance(a, Choice):
+            return choose(a.condition, self.combine(operator, a.a, b), self.combine(operator, a.b, b))
+        if operator == "+" and isinstance(a, Number) and isinstance(b, Pointer | Choice):
+            return self.combine("+", b, a)
+        if isinstance(a, Pointer):
+            unit = self.size_of(a.element) if isinstance(a.target, Buffer) else 1
+            if operator in ("+", "-") and isinstance(b, Number):
+                return Pointer(a.target, a.element, terms.apply(operator, a.offset, terms.apply("*", b, unit)))
+            if isinstance(b, Pointer) and a.target is b.target:
+                result = terms.apply(operator, a.offset, b.offset)
+                return terms.apply("/", result, unit) if operator == "-" else result
+            if isinstance(b, Pointer) and operator in ("==", "!="):
+                return int(operator == "!=")
+        if self.launch and isinstance(first(a), Struct):
+            self.launch.computes = True
+        return terms.unknown(a, b)
+
+    def _address(self, syntax: Syntax | None, scope: Scope) -> Value:
+        if syntax and syntax.kind == "subscript_expression":
+            return self.combine(
+                "+", self.value(syntax.get("argument"), scope), self.number(syntax.get("indices"), scope)
+            )
+        result: Value = None
+        for target, conditions in reversed(self.place(syntax, scope)):
+            if isinstance(target, Cell) and (target.type.form == "array" or isinstance(target.value, Callee)):
+                pointer = decayed(self.load(target))
+            else:
+                pointer = Pointer(target, target.type) if isinstance(target, Cell) else target
+            result = choose(terms.fold("&&", conditions, 1), pointer, result)
+        return result
+
+    def _size(self, syntax: Syntax | None, scope: Scope) -> Number:
+        while syntax and syntax.kind == "parenthesized_expression" and syntax.children:
+            syntax = syntax.children[0]
+        if syntax is None or syntax.kind == "type_descriptor" or self.is_type(syntax.name, scope):
+            return self.size_of(self.type_named(syntax, scope))
+        before, self.launch = self.launch, self.launch or self.effect("constant", "", syntax)  # to see device memory
+        (target, _), *_ = self.place(syntax, scope)
+        self.launch = before
+        if isinstance(target, Cell) and isinstance(target.value, Array) and target.type.form == "array":
+            return terms.apply("*", as_number(target.value.length.value), self.size_of(target.type.element))
+        return self.size_of(target.type if isinstance(target, Cell) else target.element)
+
+    def _new(self, syntax: Syntax, scope: Scope) -> Value:
+        c_type, counted, listed = (
+            self.type_named(syntax.get("type"), scope),
+            syntax.get("declarator"),
+            syntax.get("arguments"),
+        )
+        if counted:
+            return decayed(self.array(self.cell("", c_type), c_type, self.number(counted.get("length"), scope)))
+        given = {str(i): self.value(child, scope) for i, child in enumerate(listed.children if listed else ())}
+        return Pointer(self.cell("", c_type, self.build(c_type, "", given, braces=False)), c_type)
+
+    def _assembly(self, syntax: Syntax, scope: Scope) -> Value:
+        operands = [part for part in syntax.descendants() if part.kind.startswith("gnu_asm") and part.get("value")]
+        values = [self.value(operand.get("value"), scope) for operand in operands if "input" in operand.kind]
+        for operand in operands:
+            if "output" in operand.kind:
+                self.write(self.place(operand.get("value"), scope), terms.unknown(*values, real=False))
+        if self.launch:
+            self.launch.computes |= any(word in syntax.text for word in (".f32", ".f16", ".bf16"))
+            for value in values:
+                self.escape(self.launch, value)
+            if re.search(r"\b(red|atom|reduce)\.|clock|timer|%smid", syntax.text):
+                self.launch.arguments["atomic"] = 1
+        return None
+
+
+def _operator(syntax: Syntax) -> str:
+    operator = syntax.get("operator")
+    return _WORDS.get(operator.kind, operator.kind) if operator else ""

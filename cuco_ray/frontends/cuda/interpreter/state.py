@@ -1,0 +1,281 @@
+"""The interpreter's memory, and its record of what ran.
+
+Both sides of an undecided branch run, one after the other. `guards` holds the conditions that lead to the current
+statement, and a store under a guard leaves a choice between the new value and the old.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from cuco_ray.frontends.cuda.interpreter import terms
+from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Routine
+from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol, Term
+from cuco_ray.frontends.cuda.interpreter.values import (
+    HANDLES,
+    Array,
+    Buffer,
+    Cell,
+    Choice,
+    CType,
+    Handle,
+    Pointer,
+    Scope,
+    Struct,
+    Value,
+    alternatives,
+    choose,
+)
+from cuco_ray.frontends.cuda.syntax import Syntax
+
+MAX_SPENT = 600_000
+
+# MPI's, which need not be those of the step's communicator.
+WORLD_RANK, WORLD_RANKS = Symbol("unknown", "world_rank", 0), Symbol("unknown", "world_ranks", 2)
+
+EffectKind = Literal[
+    "nccl",  # moves data between ranks
+    "group",
+    "launch",
+    "library",  # device work by a function that the program does not define
+    "copy",  # within the device
+    "fill",
+    "to_host",
+    "from_host",
+    "record",
+    "wait",  # of a stream, for an event
+    "sync",  # of the host
+    "clock",
+    "barrier",  # of MPI
+    "set_up",  # allocates, or makes a handle
+    "setting",  # of a kernel or a handle
+    "constant",  # a value that the compiler must know
+    "outside",  # MPI or a file
+]
+WORK = ("nccl", "launch", "library", "copy", "fill")
+
+
+class Exhausted(Exception):
+    """More has been `spent` than is `allowed`."""
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Buffer
+    offset: Number  # in bytes
+    size: Number
+    guards: tuple[Number, ...]
+    writes: bool
+    is_certain: bool = True  # else it may touch those bytes, or only some of them
+    is_atomic: bool = False
+    value: Number | None = None  # what is loaded or stored, in a kernel
+
+
+@dataclass(eq=False)
+class Effect:
+    kind: EffectKind
+    name: str
+    site: Syntax
+    visit: "Visit"
+    guards: tuple[Term, ...]
+    arguments: dict[str, Value] = field(default_factory=dict)  # by what they are to the call, such as `stream`
+    accesses: list[Access] = field(default_factory=list)
+    time: int = 0  # its place among the touches
+    kernel: tuple[Routine, Scope] | None = None  # of a launch, with its arguments, until it has been followed
+    symbols: frozenset[Symbol] = frozenset()  # all that its kernel was seen to use
+    computes: bool = False  # with floating-point numbers
+    sums: dict[Cell, Number] = field(default_factory=dict)  # each accumulator, and how many terms it gets
+
+
+class Touch(NamedTuple):
+    cell: Cell
+    old: Value
+    is_store: bool
+    guards: tuple[Term, ...]
+
+
+@dataclass(eq=False)
+class Visit:
+    """One execution of a statement, a loop's body or a function. A use of a macro counts as one statement."""
+
+    syntax: Syntax
+    scope: Scope
+    guards: tuple[Term, ...]
+    born: int
+    touches: range
+    effects: range
+    routine: Routine | None = None
+    parent: "Visit | None" = None
+    ended: int = 0
+    children: list["Visit"] = field(default_factory=list)
+    counter: Symbol | None = None  # of a loop that was not unrolled
+    is_loop: bool = False
+
+
+class State:
+    def __init__(self, declared: Declarations, ranks: int | None) -> None:
+        """With `ranks`, loops over the ranks unroll."""
+        self.declared, self.source = declared, declared.source
+        self.ranks: Number = ranks or terms.RANKS
+        self.world_ranks: Number = ranks or WORLD_RANKS
+        self.guards: tuple[Term, ...] = ()
+        self.touches: list[Touch] = []
+        self.effects: list[Effect] = []
+        self.exits: list[tuple[Term, ...]] = []  # the conditions under which the program gives up
+        self.clock = 0
+        self.spent = 0  # loads and stores, those that were undone included
+        self.allowed = MAX_SPENT
+        self.is_rehearsal = False  # the statements run only to see which variables they change
+        self.visit: Visit
+        self.launch: Effect | None = None  # whose kernel is being followed
+
+    @contextmanager
+    def under(self, *conditions: Number) -> Iterator[None]:
+        before = self.guards
+        self.assume(*conditions)
+        yield
+        self.guards = before
+
+    def assume(self, *conditions: Number) -> None:
+        added = (part for condition in conditions for part in terms.conjuncts(condition))
+        self.guards += tuple(part for part in added if isinstance(part, Term) and part not in self.guards)
+
+    def decided(self, condition: Number) -> Number:
+        condition = terms.truth(condition)
+        if isinstance(condition, Term) and self.guards:
+            return 1 if condition in self.guards else 0 if terms.apply("!", condition) in self.guards else condition
+        return condition
+
+    @contextmanager
+    def visiting(self, syntax: Syntax, scope: Scope, routine: Routine | None = None) -> Iterator[Visit]:
+        self.clock += 1
+        outer, touches, effects = getattr(self, "visit", None), len(self.touches), len(self.effects)
+        self.visit = visit = Visit(syntax, scope, self.guards, self.clock, range(0), range(0), routine, outer)
+        yield visit
+        visit.touches, visit.effects = range(touches, len(self.touches)), range(effects, len(self.effects))
+        visit.ended = self.clock
+        if outer:
+            outer.children.append(visit)
+            self.visit = outer
+
+    def effect(self, kind: EffectKind, name: str, site: Syntax, **arguments: Value) -> Effect:
+        effect = Effect(kind, name, site, self.visit, self.guards, arguments, time=len(self.touches))
+        if not self.launch:
+            self.effects.append(effect)
+        return effect
+
+    def access(
+        self, effect: Effect, pointer: Value, size: Number, *only_if: Number, writes: bool, **how: object
+    ) -> None:
+        for each, conditions in alternatives(pointer):
+            if isinstance(each, Pointer) and isinstance(each.target, Buffer):
+                guards = (*self.guards, *conditions, *only_if)
+                effect.accesses.append(Access(each.target, each.offset, size, guards, writes, **how))  # type: ignore[arg-type]
+
+    def escape(self, effect: Effect, pointer: Value) -> None:
+        """Code that cannot be followed gets the pointer, and may use any part of its buffer."""
+        for each, _ in alternatives(pointer):
+            if isinstance(each, Pointer):
+                for writes in (False,) if each.element.const else (False, True):
+                    self.access(effect, each, terms.unknown(), writes=writes, is_certain=False)
+
+    def cell(self, name: str, c_type: CType, value: Value = None) -> Cell:
+        return Cell(name, c_type, value, self.clock, self.guards)
+
+    def load(self, cell: Cell) -> Value:
+        if cell.value is None:
+            cell.value = self.fresh(cell)
+        self.spent += 1
+        self.touches.append(Touch(cell, cell.value, False, self.guards))
+        return narrowed(cell.value, self.guards)
+
+    def store(self, cell: Cell, value: Value) -> None:
+        self.touches.append(Touch(cell, cell.value, True, self.guards))
+        self.spent += 2
+        cell.value = choose(
+            terms.fold("&&", (each for each in self.guards if each not in cell.guards), 1), value, cell.value
+        )
+
+    def fresh(self, cell: Cell, *, zeroed: bool = False, why: str = "") -> Value:
+        """For a cell that the program was not seen to set."""
+        c_type = cell.type
+        if kind := HANDLES.get(c_type.name):
+            return Handle(kind, cell.name, cell.born, is_default=zeroed and kind == "stream")
+        if c_type.form in ("array", "vector"):
+            length = c_type.length if c_type.length is not None else 0 if zeroed else None
+            return self.array(cell, c_type.element, length, 0 if zeroed and c_type.element.is_number else None)
+        if self.is_struct(c_type):
+            return Struct(c_type, cell.born, cell.guards, zeroed, is_foreign=not zeroed)
+        if zeroed:
+            return 0.0 if c_type.is_real else 0
+        if c_type.form != "pointer":
+            return Symbol(name=cell.name, real=c_type.is_real, why=why)
+        element = c_type.element
+        if self.is_struct(element) or element.name in HANDLES:
+            return Pointer(Cell(cell.name, element, None, cell.born, cell.guards), element)
+        if element.form == "pointer":
+            return Pointer(self.array(cell, element, None), element)
+        return Pointer(Buffer(cell.name, element), element)
+
+    def stream_of(self, handle: Handle) -> Cell:
+        """Where a library's handle keeps its stream."""
+        handle.stream = handle.stream or Cell("", CType("cudaStream_t"), Handle("stream", is_default=True), handle.born)
+        return handle.stream
+
+    def is_struct(self, c_type: CType) -> bool:
+        return c_type.name == "dim3" or self.declared.record(c_type.name) is not None
+
+    def array(self, like: Cell, element: CType, length: Number | None, fill: Value = None) -> Array:
+        size = Cell(f"{like.name}_size", CType("size_t"), length, like.born, like.guards)
+        return Array(like.name, element, size, Cell(like.name, element, fill, like.born, like.guards))
+
+    def element(self, array: Array, index: int) -> Cell:
+        if index not in array.cells:
+            rest = array.rest
+            value = rest.value if isinstance(rest.value, Number) else None
+            if isinstance(value, Symbol) and value.kind == "unknown":  # the elements need not be equal
+                value = Symbol(name=f"{array.name}_{index}" if value.name else "", real=value.real, sources=[value])
+            array.cells[index] = Cell(f"{array.name}_{index}", array.element, value, rest.born, rest.guards)
+        return array.cells[index]
+
+    def forget(self, value: Value, why: str, depth: int = 0) -> None:
+        """Code that cannot be followed may have written the numbers that `value` leads to in the host's memory."""
+        cells: list[Cell] = []
+        for each, _ in alternatives(value):
+            target = each.target if isinstance(each, Pointer) and not each.element.const else each
+            if isinstance(target, Buffer):
+                target = target.on_host
+            if isinstance(target, Array):
+                cells += [*target.cells.values(), target.rest]
+            cells += (
+                [target]
+                if isinstance(target, Cell)
+                else [*target.fields.values()]
+                if isinstance(target, Struct)
+                else []
+            )
+            if isinstance(target, Struct):
+                target.zeroed, target.is_foreign = False, True
+        for cell in cells:
+            if isinstance(cell.value, Struct | Array):
+                self.forget(cell.value if depth < 4 else None, why, depth + 1)
+            elif cell.type.form == "plain" and cell.type.name not in HANDLES and not self.is_struct(cell.type):
+                self.store(cell, Symbol(value=terms.estimate(cell.value), real=cell.type.is_real, why=why))
+
+
+def narrowed(value: Value, guards: tuple[Term, ...]) -> Value:
+    """Without the choices that `guards` settle."""
+    if isinstance(value, Choice) and guards:
+        condition, a, b = value.condition, value.a, value.b
+    elif isinstance(value, Term) and value.op == "select" and guards:
+        condition, a, b = value.args  # type: ignore[assignment]
+    else:
+        return value
+    tests = list(terms.conjuncts(condition))
+    if any(terms.apply("!", test) in guards for test in tests):
+        return narrowed(b, guards)
+    left = [test for test in tests if test not in guards]
+    if not left:
+        return narrowed(a, guards)
+    return value if left == tests else choose(terms.fold("&&", left, 1), a, narrowed(b, guards))

@@ -1,0 +1,1 @@
+"""Lifts a step out of a program that the interpreter has run, and makes a workload of it. `port.port` is the way in."""
