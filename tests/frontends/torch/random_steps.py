@@ -1,4 +1,4 @@
-"""Small random PyTorch steps. Every move is continuous, takes a matrix `t` whose sides are multiples of the ranks, and leaves one."""
+"""Small random PyTorch steps. Each move is a continuous function of a matrix `t`, whose sides the ranks divide."""
 
 import random
 
@@ -27,7 +27,7 @@ LOCAL = [
     "t = t.clone(); t[t < -1] = -1",
     "t = torch.tanh(t @ t.T / math.sqrt(t.shape[1])) @ t / len(t)",
     "t = torch.einsum('abk,ack->abc', *[t.reshape(ranks, -1, t.shape[1])] * 2).flatten(0, 1).mean(1, keepdim=True) + t",
-    "t = F.conv1d(t[None], w[: len(t), None, :3].to(t.dtype).mean(0).expand(len(t), 1, 3), padding=1, groups=len(t))[0]",
+    "t = F.conv1d(t[None], w[:, :3].to(t.dtype).mean(0).expand(len(t), 1, 3), padding=1, groups=len(t))[0]",
     "t = t[ids.repeat(len(t))[: len(t)] % len(t) - 1]",
     "t = t.gather(1, (ids[:1] + torch.arange(t.shape[1]) * 3).remainder(t.shape[1]).expand(t.shape))",
     "t = t.float().index_add(0, ids % len(t), t[:1].float().expand(len(ids), -1), alpha=0.25).to(t.dtype)",
@@ -44,7 +44,8 @@ COLLECTIVE = [
     "t = t + u",
     "t = funcol.all_reduce(t, 'sum', group) / ranks",
     "u = [t.new_empty(t.shape) for _ in range(ranks)]; dist.all_gather(u, t.contiguous()); t = u[rank - 1] + u[0]",
-    "u = funcol.all_gather_tensor(t.contiguous(), {dim}, group); t = funcol.reduce_scatter_tensor(u, 'avg', {dim}, group)",
+    "u = funcol.all_gather_tensor(t.contiguous(), {dim}, group); "
+    "t = funcol.reduce_scatter_tensor(u, 'avg', {dim}, group)",
     "u = t.new_empty(len(t) // ranks, t.shape[1]); dist.reduce_scatter(u, list(t.contiguous().chunk(ranks))); "
     "t = t.new_empty(t.shape); dist.all_gather_into_tensor(t, u)",
     "u = t.new_empty(t.shape); dist.all_to_all_single(u, t.contiguous()); t = u",

@@ -1,0 +1,114 @@
+"""What cannot be lowered is named with its line and a way forward, and a model can then write the baseline."""
+
+import importlib.util
+
+import pytest
+
+from cuco_ray import api, workloads
+from cuco_ray.errors import InputError, SetupError
+from tests.llm_server import LlmServer
+
+STEP = """
+def step(x):
+    {}
+    dist.all_reduce(x)
+    return x
+
+def example_inputs(rank, ranks, *, tokens=8):
+    return torch.randn(tokens, 4)
+"""
+CUSTOM = """
+@torch.library.custom_op("refusals::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+"""
+TRITON = """
+import triton
+
+@triton.jit
+def kernel(x):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "more", "words"),
+    [
+        ("x = x[x > 0]", "", ["depends on data", "fixed capacity", "--llm"]),
+        ("x = x * (x.norm() > 1).item()", "", ["on the host", "torch.where", "--llm"]),
+        ("x = twice(x)", CUSTOM, ["custom operator refusals::twice", "--llm"]),
+        ("kernel[(1,)](x)", TRITON, ["Triton", "--llm"]),
+        ("x = torch.linalg.qr(x).R", "", ["linalg_qr", "not lowered"]),
+        ("dist.all_reduce(x, group=dist.new_group([0, 1]))", "", ["second group", "--ranks"]),
+        ("x = F.dropout(x)", "", ["random", "example_inputs"]),
+        ("x = x @ W", "W = torch.randn(4, 4)", ["none of its arguments", "parameter"]),
+        ("dist.recv(x, (dist.get_rank() + 1) % 2)", "", ["waits for ever"]),
+        ("dist.broadcast(x[: 1 + dist.get_rank()], 0)", "", ["expects", "is sent"]),
+        ("x = x.view(3, -1)", "", ["RuntimeError", "invalid for input"]),
+        ("x = missing(x)", "", ["NameError", "missing"]),
+    ],
+)
+def test_a_refusal_names_the_line(line, more, words, written):
+    with pytest.raises(InputError, match=r"step\.py:4: ") as raised:
+        workloads.load(written(STEP.format(line) + more))
+    assert all(word in str(raised.value) for word in words), raised.value
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("def step(x:", r"step\.py:3: "),
+        ("def other(x): pass", r"no function `step`.*step\.py:NAME"),
+        ("def step(x): pass", "no function `example_inputs`"),
+        ("def step(x, w): pass\ndef example_inputs(rank, ranks): return torch.ones(1)", "does not fit.*'w'"),
+        ("def step(x): pass\ndef example_inputs(rank, ranks): return torch.ones(1)", "no new tensor"),
+        ("def step(x): pass\ndef example_inputs(rank, ranks, n): pass", "keywords that have defaults"),
+        ("def step(m): pass\ndef example_inputs(rank, ranks): return torch.nn.Linear(2, 2)", "holds a Linear"),
+        (
+            "def step(x): return -x\ndef example_inputs(rank, ranks): return torch.ones(4096, 4096)",
+            "a keyword for each",
+        ),
+        (STEP.format("pass") + 'SHAPES = {"sim": {"token": 2}}', "no such dimension.*tokens"),
+        (STEP.format("x = x.view(-1, 8, 4)") + 'SHAPES = {"sim": {"tokens": 3}}', r"at the shape 'sim' \(tokens=3\)"),
+        (STEP.format("pass") + 'WEIGHTS = ["y"]', "WEIGHTS names 'y'"),
+        (STEP.format("pass") + 'WEIGHTS = ["x"]', "which the step updates"),
+    ],
+)
+def test_a_wrong_file_is_explained(text, words, written):
+    with pytest.raises(InputError, match=words):
+        workloads.load(written(text))
+
+
+def test_without_pytorch_the_message_names_the_extra(written, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "torch" else find(name, *rest))
+    with pytest.raises(SetupError, match=r"cuco-ray\[torch\]"):
+        workloads.load(written(STEP.format("pass")))
+
+
+BASELINE = """```cuda
+#include <cuco_ray/kernel.cuh>
+
+struct Kernel {
+  explicit Kernel(cuco_ray::Context& ctx) {}
+
+  void step(cuco_ray::Context& ctx) {
+    float* x = ctx.tensor("x").as<float>();
+    ncclAllReduce(x, x, 4 * ctx.dim("tokens"), ncclFloat, REDUCTION, ctx.comm, ctx.stream);
+  }
+};
+CUCO_KERNEL(Kernel)
+```"""
+
+
+def test_a_scripted_model_writes_the_baseline_and_the_function_judges_it(written):
+    path = written(STEP.format("assert x.abs().sum().item() >= 0") + 'SHAPES = {"sim": {"tokens": 2}}')
+    replies = iter([BASELINE.replace("REDUCTION", "ncclMax"), BASELINE.replace("REDUCTION", "ncclSum")])
+    with LlmServer(lambda request: next(replies)) as server:
+        trial = api.transform(path, comm="lsa", backend="sim", ranks=2, llm=server.url)
+    first, second = (request["messages"][-1]["content"] for request in server.requests)
+    assert "def step(x)" in first
+    assert "tokens = 1 to 8" in first
+    assert "values are wrong" in second
+    assert trial.verdict.ok
+    assert "collectives.all_reduce" in trial.candidate.source

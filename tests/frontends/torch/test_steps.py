@@ -1,0 +1,173 @@
+"""Steps as users write them, from the .py file to a baseline that the simulator holds to the function."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cuco_ray
+from cuco_ray import api, config, workloads
+from cuco_ray.backends.cascade import Cascade
+from cuco_ray.model.workload import Range
+
+EXAMPLES = Path(__file__).parents[3] / "examples" / "torch"
+
+
+def kinds(workload, rank=0, ranks=4):
+    dims = workload.largest_dims("default", ranks)
+    return [node.kind for node in workload.step_graph.variant({**dims, "rank": rank}).nodes]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("sequence_parallel_mlp", "exchange product loop product exchange"),
+        ("fsdp_step", "exchange loop exchange"),
+        ("ulysses", "loop exchange loop exchange loop exchange loop loop loop attention loop exchange loop"),
+        ("moe", "sort loop loop scan loop loop exchange loop product loop product loop exchange loop"),
+    ],
+)
+def test_an_example_is_fused_as_far_as_a_compiler_would(name, expected, checked):
+    assert kinds(checked(EXAMPLES / f"{name}.py", 4)) == expected.split()
+
+
+def test_a_written_folder_runs_and_rejects_wrong_kernels(tmp_path):
+    cuco_ray.init_workload(tmp_path / "new", source=EXAMPLES / "row_parallel_rmsnorm.py")
+    workload = workloads.load(tmp_path / "new")
+    assert workload.ranks == (2, 4)
+    assert workload.shapes["default"] == {"tokens": Range(min=1, max=2048), "hidden": 4096}
+    assert workload.inputs["w"].shape == ("hidden", "hidden / ranks")
+    assert all(spec.ordinary for spec in workload.tensors.values())
+    assert list(workload.outputs) == ["residual", "out"]
+    assert workload.outputs["out"].same_on_all_ranks
+    assert kinds(workload) == ["product", "exchange", "loop"]
+
+    with Cascade(api.make_job(workload, config.load(None), backend="sim")) as cascade:
+        for right, wrong in [("1e-06f", "0.2f"), ("ncclSum", "ncclMax")]:
+            assert right in workload.baseline
+            assert cascade.judge(workload.baseline.replace(right, wrong), "quick").status == "rejected"
+
+    script = f"import sys, cuco_ray.workloads as w; w.load({str(tmp_path / 'new')!r}); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_ranks_may_differ_in_their_code_arguments_and_results(written, checked):
+    workload = checked(
+        written("""
+        def step(x, parts, scale):
+            rank, ranks = dist.get_rank(), dist.get_world_size()
+            mine = torch.empty_like(x)
+            dist.scatter(mine, list(parts.unbind()) if rank == 0 else None)
+            if rank % 2:
+                dist.recv(x[1:], rank - 1)
+            else:
+                dist.send(mine[1:] * scale, rank + 1)
+            counts = torch.tensor([1 + (rank + peer) % 2 for peer in range(ranks)], device="cuda")
+            theirs = torch.empty_like(counts)
+            dist.all_to_all_single(theirs, counts)
+            rows = x.new_empty(sum(theirs.tolist()), x.shape[1])
+            dist.all_to_all_single(rows, mine[:1].repeat(int(counts.sum()), 1), theirs.tolist(), counts.tolist())
+            everyone = [torch.empty_like(rows) for _ in range(ranks)] if rank == 0 else None
+            dist.gather(rows, everyone)
+            return torch.stack(everyone) if rank == 0 else None
+
+        def example_inputs(rank, ranks, *, tokens=6, hidden=8):
+            parts = torch.randn(ranks, tokens, hidden) if rank == 0 else None
+            return torch.randn(tokens, hidden), parts, hidden**-0.5
+        """),
+        ranks=4,
+        lowered=True,
+    )
+    assert workload.roles[workload.inputs["parts"].role] == workload.roles[workload.outputs["out"].role] == "rank == 0"
+    assert workload.function.result({"rank": 1, "ranks": 4}).text == "None"
+    assert workload.function.parameters["scale"].kind == "varying"
+
+
+def test_a_training_step_with_lists_and_overlap(written, checked):
+    written(
+        "def loss_of(x, first, second):\n    return F.linear(F.linear(x, first).tanh(), second).square().mean()",
+        "net.py",
+    )
+    workload = checked(
+        written("""
+        from net import loss_of
+
+        def train(x, weights, frozen, lr=0.1):
+            leaves = [w.detach().requires_grad_() for w in weights]
+            loss = loss_of(x, *leaves)
+            flat = torch.cat([g.flatten() for g in torch.autograd.grad(loss, leaves)])
+            work = dist.all_reduce(flat, async_op=True)
+            beside = x @ frozen
+            work.wait()
+            grads = [g.view_as(w) for g, w in zip(flat.split([w.numel() for w in weights]), weights)]
+            torch._foreach_add_(weights, grads, alpha=-lr)
+            return {"loss": loss.detach(), "beside": beside}
+
+        def example_inputs(rank, ranks, *, batch=64, width=96, inner=160):
+            shared = torch.Generator().manual_seed(7)
+            weights = [torch.randn(shape, generator=shared) / 8 for shape in [(inner, width), (3, inner)]]
+            return torch.randn(batch, width), weights, torch.randn(width, width)
+
+        WEIGHTS, SYMMETRIC = ["frozen"], ["weights"]
+        """).with_name("step.py:train"),
+        ranks=2,
+        lowered=True,
+    )
+    assert list(workload.outputs) == ["weights_0", "weights_1", "out_loss", "out_beside"]
+    assert workload.inputs["frozen"].constant
+    assert [name for name, spec in workload.inputs.items() if not spec.ordinary] == ["weights_0", "weights_1"]
+    assert "ctx.comm, side)" in workload.baseline
+    assert list(workload.function.modules) == ["net.py"]
+
+
+def test_long_reductions_take_two_passes(written, checked):
+    workload = checked(
+        written("""
+        def step(x):
+            sums = torch.cat([x.sum(0), x.square().sum()[None], x.argmax()[None]])
+            dist.all_reduce(sums)
+            return sums
+
+        def example_inputs(rank, ranks, *, tokens=4096):
+            return torch.randn(tokens, 64)
+
+        SHAPES = {"sim": {"tokens": 131}}
+        """),
+        ranks=2,
+    )
+    assert workload.baseline.count("cdiv(") >= 2
+
+
+ALL_REDUCE = """
+def step(x):
+    {}
+    dist.all_reduce(x)
+    return x
+
+def example_inputs(rank, ranks, *, tokens=512, hidden=16):
+    return torch.randn({}, hidden)
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "rows", "expected"),
+    [
+        ("pass", "tokens // ranks", Range(min=4, max=512, step=4)),
+        ("x = x.view(-1, 16, x.shape[1]).sum(1)", "tokens", Range(min=16, max=512, step=16)),
+        ("x = x + 1 if len(x) > 300 else x.exp()", "tokens", Range(min=301, max=512)),
+        ("x = x.topk(5, 0).values", "tokens", Range(min=5, max=512)),
+        ("x = x[: math.isqrt(len(x))] + 1", "tokens", 512),
+    ],
+)
+def test_the_first_dimension_varies_over_the_sizes_that_the_function_accepts(line, rows, expected, written):
+    workload = workloads.load(written(ALL_REDUCE.format(line, rows)), 4)
+    assert workload.shapes["default"]["tokens"] == expected
+
+
+def test_shapes_takes_ranges_and_further_shapes(written):
+    shapes = 'SHAPES = {"default": {"tokens": range(8, 65, 8)}, "wide": {"hidden": 40}, "sim": {"tokens": "1..3"}}'
+    workload = workloads.load(written(ALL_REDUCE.format("pass", "tokens") + shapes))
+    assert workload.shapes["wide"] == {"tokens": Range(min=8, max=64, step=8), "hidden": 40}
+    assert workload.shapes["sim"]["tokens"] == Range(min=1, max=3)
+    assert workload.function.result({"rank": 0, "ranks": 2}).text == "x"
