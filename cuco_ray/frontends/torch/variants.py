@@ -61,7 +61,9 @@ def _agrees(operations: Sequence[Operation], point: Point, trace: Trace) -> bool
         places = [Size.of(operation.args[2])] if operation.name in ("slice", "select") else []
         return [size.evaluate(point) for size in counts + places]
 
-    return all(telling(ours) == telling(theirs) for ours, theirs in zip(work_among(operations), trace.work, strict=True))
+    return all(
+        telling(ours) == telling(theirs) for ours, theirs in zip(work_among(operations), trace.work, strict=True)
+    )
 
 
 def tabled(plan: Plan) -> tuple[str, ...]:
