@@ -28,6 +28,9 @@ KERNEL_FLAGS = (
     *("-fvisibility=hidden", "-fno-gnu-unique", "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno"),
     "-fno-tree-sra",  # it would split a float4's access into four, each of them aligned
     *("-fno-stack-protector", "-ffunction-sections", "-fdiagnostics-plain-output"),
+    # These passes take long on a flattened kernel, and gain little in code that is mostly calls of hooks.
+    *("-fira-region=one", "-fno-forward-propagate", "-fno-dse", "-fno-if-conversion", "-fno-if-conversion2"),
+    *("-fno-cprop-registers", "-fno-shrink-wrap", "--param=sccvn-max-alias-queries-per-access=50", "-Wno-psabi"),
     {"x86_64": "-mtls-dialect=gnu", "aarch64": "-mtls-dialect=trad"}.get(os.uname().machine, "-fPIC"),
 )
 WRAPPED = ("__tls_get_addr", "memcpy", "memmove", "memset", "exit", "clock", "__assert_fail")

@@ -103,9 +103,8 @@ void try_warp(Warp& warp, Gathering& gathering) {
   unite(gathering.waiting, nullptr, whole ? first.key & kWarp : 0);
   if (whole) warp.synced = now;
   // What the last lane accesses for them all is in order with what each does before and after.
-  const uint64_t trail = self->trail;
-  if (action) action(gathering.waiting);
-  if (whole && self->trail != trail) confirm_races(), warp.synced = tick();
+  if (action) action(gathering.waiting), confirm_races();
+  if (action && whole) warp.synced = tick();
   release_group(gathering.waiting, 0);
 }
 

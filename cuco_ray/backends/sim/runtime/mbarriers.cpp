@@ -89,6 +89,7 @@ bool sleep_on(Mbarrier& barrier, const char* at, double least, int misses) {
 
 void complete_on(const Shared& place, AsyncPtr copy) {
   Mbarrier& barrier = barrier_at(place);
+  if (place.block != self->block) barrier.gathered = with(barrier.gathered, Known{self->key, tick()});  // for its inval
   const int64_t bytes = copy->to[0].bytes;
   barrier.in_flight.push_back({{std::move(copy)}, bytes, 0});
   changed_state(barrier);

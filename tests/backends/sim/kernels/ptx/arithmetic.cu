@@ -5,7 +5,7 @@
 #define RUN(instruction, ...)                                     \
   [&](unsigned a, unsigned b = 0, unsigned c = 0) {               \
     unsigned d;                                                   \
-    asm volatile(instruction ";" : "=r"(d) : "r"(a), "r"(b), "r"(c)); \
+    asm volatile("{" instruction ";}" : "=r"(d) : "r"(a), "r"(b), "r"(c)); \
     return d;                                                     \
   }(__VA_ARGS__)
 #define ONE(opcode, ...) RUN(opcode " %0, %1", __VA_ARGS__)
@@ -27,17 +27,17 @@ __device__ void integers() {
   assert(THREE("shf.l.wrap.b32", 0xf0000000, 1, 36) == 0x1f && THREE("shf.r.clamp.b32", 1, 2, 36) == 2);
   assert(ONE("popc.b32", 0xf1) == 5 && ONE("clz.b32", 0x100) == 23 && ONE("brev.b32", 6) == 0x60000000);
   assert(ONE("bfind.u32", 0x100) == 8 && THREE("dp4a.s32.u32", 0xff02, 0xff03, 1) == 1u + 6 - 255);
-  assert(RUN("{.reg .b64 w; .reg .b32 low; mul.wide.s32 w, %1, %2; mov.b64 {low, %0}, w;}", -2, 3) == ~0u);
-  assert(RUN("{.reg .b16 h<2>; mov.b32 {h0, h1}, %1; mov.b32 %0, {h1, h0};}", 0x12345678) == 0x56781234);
-  assert(RUN("{ .reg .pred p;\n mov.u32 %0, 0;\nLOOP%=: add.u32 %0, %0, 3; // until it is past\n"
-             "setp.lt.u32 p, %0, 10;\n\t@p bra.uni LOOP%=; }", 0) == 12);
+  assert(RUN(".reg .b64 w; .reg .b32 low; mul.wide.s32 w, %1, %2; mov.b64 {low, %0}, w", -2, 3) == ~0u);
+  assert(RUN(".reg .b16 h<2>; mov.b32 {h0, h1}, %1; mov.b32 %0, {h1, h0}", 0x12345678) == 0x56781234);
+  assert(RUN(".reg .pred p;\n mov.u32 %0, 0;\nLOOP%=: add.u32 %0, %0, 3; // until it is past\n"
+             "setp.lt.u32 p, %0, 10;\n\t@p bra.uni LOOP%=", 0) == 12);
 }
 
 __device__ void floats() {
   assert(TWO("cvt.rn.bf16x2.f32", bits(1.00390625f), bits(-1.01171875f)) == 0x3f80bf82);  // ties go to even
   assert(TWO("cvt.rz.f16x2.f32", bits(1e9f), bits(1.0009f)) == 0x7bff3c00);
   assert(TWO("cvt.rn.relu.f16x2.f32", bits(-1), bits(1e9f)) == 0x7c00);
-  assert(RUN("{.reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, %1, %2; cvt.rn.f16x2.e4m3x2 %0, h;}", bits(1e3f), bits(-1.1f)) ==
+  assert(RUN(".reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, %1, %2; cvt.rn.f16x2.e4m3x2 %0, h", bits(1e3f), bits(-1.1f)) ==
          0x5f00bc80);
   assert(ONE("cvt.rni.s32.f32", bits(2.5f)) == 2 && ONE("cvt.rmi.s32.f32", bits(-0.5f)) == ~0u);
   assert(ONE("cvt.rni.sat.s8.f32", bits(-300)) == -128u && ONE("cvt.rzi.u32.f32", bits(-3)) == 0);
@@ -50,7 +50,7 @@ __device__ void floats() {
   assert(ONE("ex2.approx.ftz.f32", bits(3)) == bits(8) && ONE("ex2.approx.ftz.f32", bits(-130)) == 0);
   assert(ONE("rcp.approx.ftz.f32", bits(4)) == bits(0.25f) && ONE("rsqrt.approx.f32", bits(4)) == bits(0.5f));
   assert(fabsf(__uint_as_float(ONE("tanh.approx.f32", bits(0.5f))) - 0.4621f) < 1e-3f);
-  assert(RUN("{.reg .pred p, q; setp.ltu.f32 p, %1, %2; setp.lt.or.f32 q, %1, %2, !p; selp.u32 %0, 7, 9, q;}", ~0u, 0) == 9);
+  assert(RUN(".reg .pred p, q; setp.ltu.f32 p, %1, %2; setp.lt.or.f32 q, %1, %2, !p; selp.u32 %0, 7, 9, q", ~0u, 0) == 9);
 }
 
 __device__ void warps() {
@@ -59,12 +59,12 @@ __device__ void warps() {
   assert(SPECIAL(lanemask_lt) == (1u << lane) - 1 && SPECIAL(smid) < SPECIAL(nsmid));
   assert(RUN("shfl.sync.bfly.b32 %0, %1, 1, 31, -1", lane) == (lane ^ 1));
   assert(RUN("shfl.sync.idx.b32 %0, %1, 2, 0x181f, -1", lane) == lane / 8 * 8 + 2);
-  assert(RUN("{.reg .pred p; shfl.sync.up.b32 %0|p, %1, 3, 0, -1; @!p mov.u32 %0, 99;}", lane) == (lane < 3 ? 99 : lane - 3));
+  assert(RUN(".reg .pred p; shfl.sync.up.b32 %0|p, %1, 3, 0, -1; @!p mov.u32 %0, 99", lane) == (lane < 3 ? 99 : lane - 3));
   assert(RUN("shfl.sync.down.b32 %0, %1, 4, 0x101f, -1", lane) == (lane % 16 < 12 ? lane + 4 : lane));
-  assert(RUN("{.reg .pred p; setp.ge.u32 p, %1, 30; vote.sync.ballot.b32 %0, p, -1;}", lane) == 3u << 30);
+  assert(RUN(".reg .pred p; setp.ge.u32 p, %1, 30; vote.sync.ballot.b32 %0, p, -1", lane) == 3u << 30);
   assert(RUN("redux.sync.min.s32 %0, %1, -1", lane - 5) == -5u && RUN("match.any.sync.b32 %0, %1, -1", lane / 16) == 0xffffu << lane / 16 * 16);
-  assert(__popc(__ballot_sync(~0u, RUN("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}", 0))) == 1);
-  assert(RUN("{.reg .pred p; setp.lt.u32 p, %1, 5; bar.red.popc.u32 %0, 1, 64, p;}", lane) == 10);
+  assert(__popc(__ballot_sync(~0u, RUN(".reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p", 0))) == 1);
+  assert(RUN(".reg .pred p; setp.lt.u32 p, %1, 5; bar.red.popc.u32 %0, 1, 64, p", lane) == 10);
 }
 
 __device__ void memory(Step s) {
