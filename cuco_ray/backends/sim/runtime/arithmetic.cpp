@@ -240,6 +240,21 @@ const Calculation* find_calculation(std::string_view name) {
   return nullptr;
 }
 
+// For the instructions that products and attention run on every element.
+Shortcut find_shortcut(std::string_view opcode) {
+  if (opcode == "ex2.approx.ftz.f32")
+    return [](uint64_t a, uint64_t) -> uint64_t {
+      const float power = __builtin_bit_cast(float, uint32_t(a));
+      return power < -126 ? 0 : __builtin_bit_cast(uint32_t, exp2f(power));
+    };
+  if (opcode == "cvt.rn.bf16x2.f32")
+    return [](uint64_t a, uint64_t b) -> uint64_t {
+      const auto half = [](uint32_t word) { return word << 1 > 0xFF000000 ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16; };
+      return half(a) << 16 | half(b);
+    };
+  return nullptr;
+}
+
 uint64_t rounded(const Kind& kind, double value, Rounding rounding) {
   if (value != value) return low_bits(kind.bits - 1);
   uint64_t word = 0;
@@ -260,6 +275,7 @@ uint64_t calculate(const Form& form, const Kind& kind, uint64_t a, uint64_t b, u
 
 uint64_t cuco_sim::ptx::calculate(const char* opcode, uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
   const Form& form = form_of(opcode);
+  if (form.shortcut) return form.shortcut(a, b);
   const std::string_view name = form.words[0];
   if (name == "cvt") return convert(form, a, b);
   if (name == "selp") return c ? a : b;

@@ -68,6 +68,7 @@ Form decode(const char* opcode) {
   form.ftz = form.has("ftz"), form.sat = form.has("sat"), form.relu = form.has("relu");
   form.finite = form.has("satfinite"), form.wide = form.has("wide"), form.high = form.has("hi");
   form.in_cluster = form.has("shared::cluster");
+  form.shortcut = find_shortcut(opcode);
   read_ordering(form);
   return form;
 }
@@ -81,9 +82,12 @@ const Kind& Form::kind(size_t index) const {
 
 const Form& form_of(const char* opcode) {
   static std::unordered_map<const char*, Form> forms;
-  const auto found = forms.find(opcode);
+  static const Form* recent[1024];
+  const Form*& form = recent[size_t(opcode) * 0x9E3779B97F4A7C15 >> 54];
   work += 20;
-  return found != forms.end() ? found->second : forms.emplace(opcode, decode(opcode)).first->second;
+  if (form && form->opcode == opcode) return *form;
+  const auto found = forms.find(opcode);
+  return *(form = found != forms.end() ? &found->second : &forms.emplace(opcode, decode(opcode)).first->second);
 }
 
 const Form& form_of(const Call& call) {

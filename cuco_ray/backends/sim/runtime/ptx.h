@@ -21,6 +21,7 @@ struct Kind {
 };
 
 struct Calculation;
+using Shortcut = uint64_t (*)(uint64_t a, uint64_t b);
 enum class Rounding { nearest, zero, down, up };
 
 struct Form {
@@ -28,6 +29,7 @@ struct Form {
   std::vector<std::string_view> words;
   std::vector<const Kind*> kinds;
   const Calculation* calculation = nullptr;  // its own, or that of an atomic or a reduction
+  Shortcut shortcut = nullptr;
   int vector = 1, dimensions = 0, m = 0, n = 0, k = 0;
   Rounding rounding = Rounding::nearest;
   bool integral = false, ftz = false, sat = false, relu = false, finite = false, wide = false, high = false;
@@ -48,6 +50,7 @@ void check_alignment(const Form& form, const void* address, size_t bytes);
 
 // arithmetic.cpp
 const Calculation* find_calculation(std::string_view name);
+Shortcut find_shortcut(std::string_view opcode);
 uint64_t calculate(const Form& form, const Kind& kind, uint64_t a, uint64_t b, uint64_t c = 0, uint64_t d = 0);
 uint64_t rounded(const Kind& kind, double value, Rounding rounding = Rounding::nearest);
 
