@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import cuco_ray
-from cuco_ray import workloads
+from cuco_ray import config, workloads
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -67,4 +67,4 @@ def test_the_manuals_examples_load(tmp_path):
     (tmp_path / "baseline.cu").write_text("// not built here")
     assert workloads.load(tmp_path).shapes["wide"]["hidden"] == 8192
     (tmp_path / "config.yaml").write_text(first_block("configuration.md", "yaml"))
-    assert cuco_ray.config.load(tmp_path / "config.yaml").search.schedule.explore_fraction == 0.25
+    assert config.load(tmp_path / "config.yaml").search.schedule.explore_fraction == 0.25

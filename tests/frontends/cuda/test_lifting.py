@@ -77,7 +77,7 @@ def test_what_is_timed_is_the_step(tmp_path):
 def test_what_the_program_passes_outranks_a_name(tmp_path):
     port = ported(tmp_path, SOURCES / "call_values.cu")
     assert "g_loss_scale = 1024.0f;" in port.step and 'ctx.dim("n"), 128, 0.125f' in port.step
-    assert port.unfilled == ["alpha"] and "call_values.cu:17 gives it 1.0" in port.baseline
+    assert port.unfilled == ["alpha"] and "call_values.cu:17 gives it 1 " in port.baseline
 
 
 @pytest.mark.parametrize(
@@ -199,3 +199,15 @@ def test_an_input_of_indices_asks_for_its_range(tmp_path):
         function("k<<<1, n, 0, s>>>(x, at, y); SUM(y, y);", "float* x, int* at, float* y, int n", gather + KERNELS),
     )
     assert "# TODO: it holds indices" in port.manifest and "# TODO: check the shape" in port.manifest
+
+
+def test_no_guarantee_rests_on_a_value_that_is_still_a_question(tmp_path):
+    step = """__global__ void k(const float* x, float* y, int n, bool add) {
+        for (int i = threadIdx.x; i < n; i += 64) if (add) atomicAdd(y + i / 2, x[i]); else y[i] = x[i]; }
+      void my_step(float* x, float* y, int n, bool add, ncclComm_t c, cudaStream_t s) {
+        k<<<1, 64, 0, s>>>(x, y, n, add); ncclBcast(y, n, ncclFloat, 0, c, s); }"""
+    calls = "my_step(x, y, n, {}, c, s); for (int t = 0; t < 99; ++t) my_step(x, y, n, false, c, s);"
+    agreed, differing = (ported(tmp_path, program(calls.format(first), step)) for first in ("false", "true"))
+    assert agreed.workload.outputs["y"].deterministic and not agreed.unfilled
+    assert not differing.workload.outputs["y"].deterministic and differing.unfilled == ["add"]
+    assert 'ctx.dim("n"), false' in differing.step

@@ -209,6 +209,8 @@ class Conversions(State, ABC):
         if c_type.is_real != terms.is_real(number):
             self.note_arithmetic(number)
             number = terms.apply("float" if c_type.is_real else "int", number)
+        if isinstance(number, float) and c_type.dtype == "float32":
+            return terms.single(number)
         if isinstance(number, int) and c_type.dtype:
             low, high = dtypes.limits(c_type.dtype)
             return int((number - low) % (high - low + 1) + low)

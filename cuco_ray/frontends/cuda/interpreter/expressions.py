@@ -6,6 +6,7 @@ from abc import abstractmethod
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import BRACES, Conversions, as_number, decayed
 from cuco_ray.frontends.cuda.interpreter.declarations import Declarations
+from cuco_ray.frontends.cuda.interpreter.state import Given
 from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol
 from cuco_ray.frontends.cuda.interpreter.values import (
     Array,
@@ -37,8 +38,8 @@ _WORDS = {"and": "&&", "or": "||", "not": "!"}
 
 
 class Expressions(Conversions):
-    def __init__(self, declared: Declarations, ranks: int | None) -> None:
-        super().__init__(declared, ranks)
+    def __init__(self, declared: Declarations, given: Given) -> None:
+        super().__init__(declared, given)
         self.globals: dict[str, Cell] = {}
         self.knows_callers = True  # else code that is not seen may have set the globals
         self._names: dict[str, Symbol] = {}

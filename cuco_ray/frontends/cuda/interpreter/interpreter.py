@@ -7,7 +7,7 @@ from cuco_ray.frontends.cuda.interpreter import library, terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number, decayed, template_name
 from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Routine
 from cuco_ray.frontends.cuda.interpreter.expressions import Place
-from cuco_ray.frontends.cuda.interpreter.state import MAX_SPENT, Effect, Exhausted, Visit
+from cuco_ray.frontends.cuda.interpreter.state import MAX_SPENT, Effect, Exhausted, Given, Visit
 from cuco_ray.frontends.cuda.interpreter.statements import RESULT, Statements
 from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol
 from cuco_ray.frontends.cuda.interpreter.values import (
@@ -31,12 +31,12 @@ MAX_ON_HOST = 4000  # loads and stores in a call that does not use the device
 _C_NAMES = {"float64": "double", "float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
 _LAUNCHERS = ("cudaLaunchKernel", "cudaLaunchCooperativeKernel", "cudaLaunchKernelEx")
 
-Given = tuple[CType | Number, ...]  # the arguments of a template
+TemplateArguments = tuple[CType | Number, ...]
 
 
 class Interpreter(Statements):
-    def __init__(self, declared: Declarations, ranks: int | None) -> None:
-        super().__init__(declared, ranks)
+    def __init__(self, declared: Declarations, given: Given) -> None:
+        super().__init__(declared, given)
         self._stack: list[Routine] = []
         self._changes_nothing: dict[Routine, bool] = {}
         self._long: set[Routine] = set()
@@ -48,7 +48,9 @@ class Interpreter(Statements):
         with self.visiting(routine.syntax, Scope()) as outside:
             if routine.owner and not this:
                 this = Struct(CType(self.declared.qualified[routine.owner]), self.clock, is_foreign=True)
-            given: Given = tuple(self._unknown_argument(routine, parameter) for parameter in routine.template)
+            given: TemplateArguments = tuple(
+                self._unknown_argument(routine, parameter) for parameter in routine.template
+            )
             places = [self._temporary(argument) for argument in arguments]
             self._invoke(routine, self._bind(routine, given, places, this, is_called=False))
         return outside.children[-1]
@@ -171,7 +173,13 @@ class Interpreter(Statements):
         return [t for t in alike if t is routine or (not t.body and len(t.parameters) == len(routine.parameters))]
 
     def _bind(
-        self, routine: Routine, given: Given, places: list[Place], this: Struct | None, *, is_called: bool = True
+        self,
+        routine: Routine,
+        given: TemplateArguments,
+        places: list[Place],
+        this: Struct | None,
+        *,
+        is_called: bool = True,
     ) -> Scope:
         scope = Scope(self.scope_of(this.type) if this else self._thread, this=this)
         if this and scope.parent:
@@ -301,7 +309,9 @@ class Interpreter(Statements):
             self._invoke(routine, self._bind(routine, (), places, made))
         return routine is not None
 
-    def _launch(self, site: Syntax, name: str, given: Given, sizes: list[Value], places: list[Place]) -> Value:
+    def _launch(
+        self, site: Syntax, name: str, given: TemplateArguments, sizes: list[Value], places: list[Place]
+    ) -> Value:
         stream = self.convert(sizes[3] if sizes[3:] else 0, CType("cudaStream_t"))
         launch = self.effect("launch", name, site, stream=stream)
         for extent, value in zip(("gridDim", "blockDim"), [*sizes, 1, 1], strict=False):

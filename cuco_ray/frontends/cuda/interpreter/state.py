@@ -4,7 +4,7 @@ Both sides of an undecided branch run, one after the other. `guards` holds the c
 statement, and a store under a guard leaves a choice between the new value and the old.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -113,10 +113,19 @@ class Visit:
     is_loop: bool = False
 
 
+@dataclass(frozen=True)
+class Given:
+    """What a run is told beforehand."""
+
+    ranks: int | None = None  # with it, loops over the ranks unroll
+    step: tuple[Syntax, ...] = ()  # a function's body, or statements in a row
+    doubts: Mapping[str, str] = field(default_factory=dict)  # variables that `step` must take as unknown, and why
+
+
 class State:
-    def __init__(self, declared: Declarations, ranks: int | None) -> None:
-        """With `ranks`, loops over the ranks unroll."""
-        self.declared, self.source = declared, declared.source
+    def __init__(self, declared: Declarations, given: Given) -> None:
+        self.declared, self.source, self.given, ranks = declared, declared.source, given, given.ranks
+        self._step_began: int | None = None
         self.ranks: Number = ranks or terms.RANKS
         self.world_ranks: Number = ranks or WORLD_RANKS
         self.guards: tuple[Term, ...] = ()
@@ -152,7 +161,9 @@ class State:
         self.clock += 1
         outer, touches, effects = getattr(self, "visit", None), len(self.touches), len(self.effects)
         self.visit = visit = Visit(syntax, scope, self.guards, self.clock, range(0), range(0), routine, outer)
+        self._step_began = self.clock if self.given.step[:1] == (syntax,) else self._step_began
         yield visit
+        self._step_began = None if self.given.step[-1:] == (syntax,) else self._step_began
         visit.touches, visit.effects = range(touches, len(self.touches)), range(effects, len(self.effects))
         visit.ended = self.clock
         if outer:
@@ -186,6 +197,9 @@ class State:
     def load(self, cell: Cell) -> Value:
         if cell.value is None:
             cell.value = self.fresh(cell)
+        is_doubted = self._step_began is not None and cell.born < self._step_began and cell.name in self.given.doubts
+        if is_doubted and isinstance(known := narrowed(cell.value, self.guards), int):
+            cell.value = Symbol("unknown", cell.name, known, why=self.given.doubts[cell.name])
         self.spent += 1
         self.touches.append(Touch(cell, cell.value, False, self.guards))
         return narrowed(cell.value, self.guards)

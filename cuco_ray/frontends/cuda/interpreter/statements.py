@@ -210,7 +210,8 @@ class Statements(Expressions):
 
     def _is_long(self, loop: Syntax, scope: Scope) -> bool:
         condition = loop.get("condition")
-        condition = condition.get("value") or condition if condition else None
+        if condition and condition.children and condition.kind in ("condition_clause", "parenthesized_expression"):
+            condition = condition.children[-1]
         bound = condition.get("right") if condition else None
         if bound is None or bound.kind != "number_literal":
             return loop.kind != "for_range_loop" and (condition is None or condition.text in ("true", "1"))

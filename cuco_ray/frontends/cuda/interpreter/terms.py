@@ -262,11 +262,17 @@ def estimate(value: object) -> int | float | None:
     return of(value) if isinstance(value, Term) else value if isinstance(value, int | float) else None
 
 
+def single(value: float) -> float:
+    """Rounded to a C++ float."""
+    return float(np.float32(value)) if abs(value) < 3.4e38 else value
+
+
 def literal(text: str) -> Number:
     text = text.replace("'", "").lower()
     if found := re.fullmatch(r"([-+]?(?:0x[\da-f]+|0b[01]+|\d+))[ulz]*", text):
         return int(found[1], 8 if re.fullmatch(r"[-+]?0[0-7]+", found[1]) else 0 if found[1][:2] != "00" else 10)
     try:
-        return float.fromhex(text.rstrip("fl")) if "x" in text else float(text.rstrip("fl"))
+        value = float.fromhex(text.rstrip("fl")) if "x" in text else float(text.rstrip("fl"))
+        return single(value) if text.endswith("f") else value
     except ValueError:
         return unknown(real=True)

@@ -5,6 +5,8 @@ import re
 import textwrap
 from dataclasses import replace
 
+import numpy as np
+
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number
 from cuco_ray.frontends.cuda.interpreter.interpreter import Interpreter
@@ -191,8 +193,8 @@ class Baseline:
         if c_type.dtype == "bool":
             return "true" if number else "false"
         if c_type.is_real:
-            text = self._cpp(float(number))
-            return text + "f" if c_type.dtype != "float64" and text[-1].isdigit() else text
+            is_single = c_type.dtype != "float64" and abs(number) < 3.4e38
+            return f"{np.float32(number)!s}f" if is_single else self._cpp(float(number))
         if c_type.name and not c_type.dtype:
             return f"static_cast<{c_type}>({number})" if number else "{}"
         return f"{number}ull" if number >= 1 << 63 else self._cpp(number)

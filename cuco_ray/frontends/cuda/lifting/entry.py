@@ -290,6 +290,7 @@ class Entry:
                     is_open = isinstance(own, tuple) and any(isinstance(other, tuple) for other in seen[name])
                     if not slot.conflict and own not in seen[name] and not is_open:
                         other = seen[name][0]
+                        other = f"{other:.7g}" if isinstance(other, float) else other
                         slot.conflict = f"{where} gives it {other if not isinstance(other, tuple) else 'another value'}"
 
 

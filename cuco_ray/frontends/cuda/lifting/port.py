@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from cuco_ray import templating, workloads
@@ -10,7 +10,7 @@ from cuco_ray.errors import InputError
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Routine
 from cuco_ray.frontends.cuda.interpreter.interpreter import Interpreter
-from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANKS, Exhausted
+from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANKS, Exhausted, Given
 from cuco_ray.frontends.cuda.interpreter.values import Buffer, Cell, CType, Handle, Pointer, Struct, alternatives
 from cuco_ray.frontends.cuda.lifting.baseline import Baseline, step_text
 from cuco_ray.frontends.cuda.lifting.entry import Entry
@@ -19,7 +19,7 @@ from cuco_ray.frontends.cuda.lifting.pruning import Pruner
 from cuco_ray.frontends.cuda.lifting.reading import read_program
 from cuco_ray.frontends.cuda.lifting.selection import Selection, Selector
 from cuco_ray.frontends.cuda.lifting.sizes import Sizes
-from cuco_ray.frontends.cuda.lifting.symbols import OneRankCount, Symbols
+from cuco_ray.frontends.cuda.lifting.symbols import RunAgain, Symbols
 from cuco_ray.frontends.cuda.lifting.tensors import Tensor, Tensors
 from cuco_ray.frontends.cuda.lifting.trimming import Trimmed, Unliftable
 from cuco_ray.frontends.cuda.operations import OPERATIONS
@@ -28,13 +28,6 @@ from cuco_ray.workloads import includes
 from cuco_ray.workloads.manifest import MAX_RANKS, MAX_TENSORS
 
 _TEMPLATES = templating.environment(Path(__file__).parents[1] / "templates")
-
-
-@dataclass
-class _Port:
-    files: dict[str, str]
-    notes: list[str]
-    needs_rank_count: bool  # a value that the step is given comes out of a loop over the ranks
 
 
 def port(origin: str, ranks: int | None, defines: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -47,43 +40,42 @@ def port(origin: str, ranks: int | None, defines: Sequence[str]) -> tuple[dict[s
     if not all(macros):
         raise InputError(f"-D {defines[macros.index(None)]!r} is not NAME or NAME=VALUE.")
     declared, notes = read_program(path, {macro[1]: macro[2] or "1" for macro in macros if macro})
-    try:
+    given = Given(ranks)
+    while True:  # each change is asked for at most once
         try:
-            result = _lift(declared, function, ranks)
-            if result.needs_rank_count:
-                raise OneRankCount(2)
-        except OneRankCount as count:
-            result = _lift(declared, function, count.args[0])
-            notes.append(f"It is written for {count.args[0]} ranks. For another count, run init again with --ranks.")
-    except (Exhausted, RecursionError):
-        cure = "Put the step into a function in a file without main()"
-        raise InputError(f"{path}: the program is too long or too deeply nested to follow. {cure}.") from None
-    return result.files, [result.notes[0], *notes, *result.notes[1:]]
+            files, (where, *more) = _lift(declared, function, given)
+            break
+        except RunAgain as again:
+            given = replace(given, **again.changes)
+        except (Exhausted, RecursionError):
+            cure = "Put the step into a function in a file without main()"
+            raise InputError(f"{path}: the program is too long or too deeply nested to follow. {cure}.") from None
+    if given.ranks != ranks:
+        notes.append(f"The workload is for {given.ranks} ranks. If the program allows others, --ranks picks the count.")
+    return files, [where, *notes, *more]
 
 
-def _lift(declared: Declarations, function: str | None, ranks: int | None) -> _Port:
-    machine, selector, selection, context = _find(declared, function, ranks)
+def _lift(declared: Declarations, function: str | None, given: Given) -> tuple[dict[str, str], list[str]]:
+    machine, selector, selection, context = _find(declared, function, given)
     try:
         return _workload(machine, selector, selection, is_kernel=context is not None)
     except Unliftable as error:
         path, here = declared.source.files[0], selection.call.routine if selection.call else None
         others = [name for name in selector.talkers() if not here or name != here.name]
-        if (
-            ranks is None
-            and not others
-            and any(
-                terms.symbols_of(v.counter.count) & {terms.RANKS, WORLD_RANKS} for v in selector.loops() if v.counter
-            )
-        ):
-            raise OneRankCount(2) from None
+        if given.ranks is None and any(_runs_over_ranks(loop.counter) for loop in selector.loops()):
+            raise RunAgain(ranks=2) from None
         cure = "Move its work into a function that takes device pointers, sizes, an ncclComm_t and a cudaStream_t"
         if others:
             cure = f"Name one of {', '.join(others[:12])} as the step, as in --from {path}:{others[-1]}"
         raise InputError(f"{path}: the step cannot be lifted. {error} {cure}.") from None
 
 
+def _runs_over_ranks(counter: terms.Symbol | None) -> bool:
+    return counter is not None and bool(terms.symbols_of(counter.count) & {terms.RANKS, WORLD_RANKS})
+
+
 def _find(
-    declared: Declarations, function: str | None, ranks: int | None
+    declared: Declarations, function: str | None, given: Given
 ) -> tuple[Interpreter, Selector, Selection, Struct | None]:
     path = declared.source.files[0]
     bodies = [routine for alike in declared.routines.values() for routine in alike if routine.body]
@@ -93,7 +85,7 @@ def _find(
             f"{path}: no function {function!r} here leads to a host NCCL call. {suggestion(function, names)}"
         )
     if kernel := re.search(r"\bCUCO_KERNEL\s*\(\s*(?:\w*::)*(\w+)", declared.source.expanded):
-        return _find_in_kernel(Interpreter(declared, ranks), kernel[1])
+        return _find_in_kernel(Interpreter(declared, given), kernel[1])
 
     def rank_as_root(routine: Routine) -> tuple[bool, ...]:
         is_here = declared.source.place(routine.syntax).startswith(f"{path.name}:")
@@ -104,7 +96,7 @@ def _find(
     for root in sorted(roots, key=rank_as_root)[::-1]:
         if root.name == "main" and function and function not in declared.reached("main"):
             continue
-        machine = Interpreter(declared, ranks)
+        machine = Interpreter(declared, given)
         selector = Selector(machine, machine.run(root))
         if selection := selector.named(function) if function else selector.best():
             return machine, selector, selection, None
@@ -131,12 +123,18 @@ def _find_in_kernel(machine: Interpreter, name: str) -> tuple[Interpreter, Selec
     raise InputError(f"{machine.source.files[0]}: no host NCCL call moves data in {name}::step.")
 
 
-def _workload(machine: Interpreter, selector: Selector, selection: Selection, *, is_kernel: bool) -> _Port:
+def _workload(
+    machine: Interpreter, selector: Selector, selection: Selection, *, is_kernel: bool
+) -> tuple[dict[str, str], list[str]]:
     source, path = machine.source, machine.source.files[0]
     step = Trimmed(machine, selection, selector.repetitions(selection))
     pruner = Pruner(machine.declared)
     pruner.reach(step_text(machine, step), step.edits())
     entry = Entry(machine, step, pruner.fixed)
+    # The user may answer otherwise, so nothing must be concluded from the branches that such a value takes.
+    doubts = {slot.cell.name: slot.conflict for slot in entry.slots if slot.conflict and isinstance(slot.value, int)}
+    if doubts and not machine.given.doubts:
+        raise RunAgain(step=tuple(part.syntax for part in selection.parts), doubts=doubts)
     symbols = Symbols(machine, step, entry)
 
     names: dict[Buffer, str] = {}
@@ -160,7 +158,6 @@ def _workload(machine: Interpreter, selector: Selector, selection: Selection, *,
     if max(len(inputs), len(outputs)) > MAX_TENSORS:
         raise Unliftable(f"The step has more than {MAX_TENSORS} inputs or outputs.")
 
-    needs_rank_count = False
     if is_kernel:
         text, headers = includes.flattened(workloads.read_source(path), path.parent)
         for tensor in tensors.values() if re.search(r"[.>]\s*window\b", source.expanded) else ():
@@ -169,13 +166,9 @@ def _workload(machine: Interpreter, selector: Selector, selection: Selection, *,
     else:
         baseline = Baseline(machine, step, entry, symbols, tensors, has_race=footprints.race is not None)
         files = {"baseline.cu": _TEMPLATES.get_template("baseline.cu.j2").render(baseline.fields(pruner))}
-        sources = (terms.origins(slot.value) for slot in baseline.unfilled if not slot.conflict)
-        over_ranks = (
-            each & {terms.RANKS, WORLD_RANKS}
-            and any(s.kind == "counter" and terms.symbols_of(s.count) & {terms.RANKS, WORLD_RANKS} for s in each)
-            for each in sources
-        )
-        needs_rank_count = machine.ranks is terms.RANKS and any(over_ranks)
+        sources = (symbol for slot in baseline.unfilled for symbol in terms.origins(slot.value))
+        if machine.given.ranks is None and any(map(_runs_over_ranks, sources)):
+            raise RunAgain(ranks=2)
     manifest = _TEMPLATES.get_template("workload.yaml.j2").render(
         origin=path.name,
         sizes=sizes,
@@ -193,9 +186,7 @@ def _workload(machine: Interpreter, selector: Selector, selection: Selection, *,
     if unfilled := re.findall(r"/\* TODO: ([\w.]+)", files["baseline.cu"]):
         notes.append(f"`run` and `export` wait for each TODO of baseline.cu: {', '.join(dict.fromkeys(unfilled))}.")
     notes += ["Check what is marked TODO in workload.yaml."] * ("TODO" in manifest)
-    return _Port(
-        files, [*notes, "There is no reference.py, so the baseline's outputs count as right."], needs_rank_count
-    )
+    return files, [*notes, "There is no reference.py, so the baseline's outputs count as right."]
 
 
 def _where(machine: Interpreter, step: Trimmed) -> str:

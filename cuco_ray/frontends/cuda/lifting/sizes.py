@@ -10,7 +10,7 @@ from cuco_ray.frontends.cuda.interpreter.state import Access
 from cuco_ray.frontends.cuda.interpreter.terms import RANKS, Number, Symbol, Term
 from cuco_ray.frontends.cuda.interpreter.values import Buffer
 from cuco_ray.frontends.cuda.lifting import algebra
-from cuco_ray.frontends.cuda.lifting.symbols import OneRankCount, Symbols
+from cuco_ray.frontends.cuda.lifting.symbols import RunAgain, Symbols
 from cuco_ray.model import dtypes
 
 SIM_ELEMENTS, DEFAULT_ELEMENTS = 1024, 1 << 26  # that the largest buffer is shrunk to
@@ -76,7 +76,7 @@ class Sizes:
         allowed = [count for count in range(2, 65) if all(self.at(fact, self.default, count) for fact in decisive)]
         counts = tuple(count for count in allowed if count in (2, 4)) or tuple(allowed[:1]) or (2, 4)
         if len(counts) == 1:
-            raise OneRankCount(counts[0])
+            raise RunAgain(ranks=counts[0])
         return counts
 
     def _take_divisions_as_exact(self) -> None:

@@ -4,7 +4,9 @@ import itertools
 import keyword
 import re
 from collections.abc import Iterator
+from typing import Any
 
+from cuco_ray.errors import InputError
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number
 from cuco_ray.frontends.cuda.interpreter.interpreter import Interpreter
@@ -21,8 +23,11 @@ RANKS_NAME = re.compile(
 )
 
 
-class OneRankCount(Exception):
-    """The program is written for this many ranks, and has to be run again with that known."""
+class RunAgain(Exception):
+    """Something has come out that the interpreter must be told beforehand: `changes` to what it was Given."""
+
+    def __init__(self, **changes: Any) -> None:
+        self.changes = changes
 
 
 class Symbols:
@@ -209,8 +214,10 @@ class Symbols:
 
     def _is_rank(self, term: Number, meaning: Number, reason: str = "") -> None:
         is_constant = all(symbol.kind == "size" for symbol in terms.symbols_of(term))
-        if is_constant and meaning is RANKS and (count := terms.estimate(term)):
-            raise OneRankCount(int(count))
+        if is_constant and meaning is not RANK and (count := terms.estimate(term)) and count != meaning:
+            if meaning is RANKS:
+                raise RunAgain(ranks=int(count))
+            raise InputError(f"{self._machine.source.files[0]}: it is written for {count} ranks. Leave out --ranks.")
         if (
             isinstance(term, Term)
             and term not in self._known
