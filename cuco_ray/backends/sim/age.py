@@ -9,7 +9,7 @@ from cuco_ray.judge import plan
 from cuco_ray.judge.plan import LARGEST, SMALLEST, Disturbance, Draw
 from cuco_ray.model.workload import Range
 
-_MOST_STEPS = 400
+_FEWEST_STEPS, _MOST_STEPS = 15, 400
 _MOST_TURNOVERS = 4
 _BUDGET = 8  # times sim.probe_seconds; most kernels need about 30 steps
 _CURE = (
@@ -40,6 +40,8 @@ def check(inspection: Inspection) -> None:
 
 def _age(inspection: Inspection, shape: str, edge: int) -> wire.Report:
     job, ranks = inspection.job, inspection.setup.home.ranks
+    if inspection.step_work[shape, ranks] * _FEWEST_STEPS > (seconds := max(_BUDGET * job.sim.probe_seconds, 2)):
+        return wire.Report()
     sms = inspection.fewest_sms(ranks) if shape == "sim" else None
     edges = [value for group in inspection.constants for value in group if 50 < value < 1 << 62 and value & (value - 1)]
     # A wait that ends too early shows only if the other side is late.
@@ -47,7 +49,7 @@ def _age(inspection: Inspection, shape: str, edge: int) -> wire.Report:
     steps = [*plan.opening(), replace(same, aligned=True), *[same] * _MOST_STEPS]
 
     def run(ageing: wire.Ageing, *more: plan.Step) -> Result:
-        how = inspection.mode(_BUDGET * job.sim.probe_seconds, ageing)
+        how = inspection.mode(seconds, ageing)
         return inspection.run(shape, ranks, [*steps, *more], how, sms)
 
     hasty = wire.Ageing(job.sim.lifetime_steps, edges)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection
 from cuco_ray.backends.sim.ladder import MINIATURE_BYTES, Dims, Ladder
-from cuco_ray.backends.sim.lines import own_sites
+from cuco_ray.backends.sim.lines import nearest_own_lines, own_sites
 from cuco_ray.backends.sim.session import simulate
 from cuco_ray.backends.sim.simulation import UNCHECKED
 from cuco_ray.errors import InputError
@@ -63,6 +63,7 @@ class _Search:
         self._inspection, self._setup = inspection, inspection.setup
         self._scouted: dict[object, Reached | None] = {}
         self._settled = set[int]()  # code that has had its chance, and may depend on the data
+        self._limit = inspection.work + inspection.job.sim.seconds / 3
         self.followed: dict[str, None] = {}
         self.stand_ins: dict[str, None] = {}
 
@@ -126,7 +127,7 @@ class _Search:
         self._settled |= reached.blocks
         # Code that synchronises or touches a peer must run. The kernel's other code runs if that is cheap.
         for wanted in filter(None, dict.fromkeys([shared | blocks, shared])):
-            must = timed and wanted == shared
+            must = timed and wanted == shared and (self._has_own(shared) or inspection.work < self._limit)
             dims = self._shrink(ladder, scout, wanted, math.inf if must else _BUDGET * inspection.job.sim.probe_seconds)
             affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims)
             if affordable and self._run(
@@ -141,10 +142,17 @@ class _Search:
                 f"{self._lines(shared)}, which the shape {ladder.name} reaches and no shape that is small enough does"
             )
             cure = "Let a smaller shape take the same path: lower the threshold, or set it on one dimension alone."
-            if timed:
+            if timed and self._has_own(shared):
                 raise Failed(Finding("unchecked", f"The simulator cannot check {what}. {cure}"))
             inspection.note(f"not run on the simulator: {what}")
         return True
+
+    def _has_own(self, sites: frozenset[int]) -> bool:
+        """False if they are only further paths inside header parts, from calls that have run."""
+        inspection = self._inspection
+        ran = {*nearest_own_lines(inspection.job, inspection.build, inspection.shared_sites)}
+        new_call = not ran.issuperset(nearest_own_lines(inspection.job, inspection.build, sites))
+        return new_call or bool(own_sites(inspection.job, inspection.build, sites))
 
     def _lines(self, sites: frozenset[int]) -> str:
         named = self._inspection.named("\0".join(f"@{site:x}@" for site in sorted(sites))).split("\n")[0]
@@ -153,12 +161,14 @@ class _Search:
     def _run(self, ladder: Ladder, dims: Dims, *, timed: bool, sms: int | None = None, must: bool = False) -> bool:
         """Whether it ran. A kernel may count on what holds for its listed shapes, so a failure must survive growth."""
         inspection, ranks, failures = self._inspection, ladder.ranks, []
-        how = None if must else wire.Mode(max(inspection.job.sim.probe_seconds * _SPARE_RUN, 1) * 1e9)
+        probe, left = inspection.job.sim.probe_seconds, self._limit - inspection.work
+        seconds = max(left, probe * _SPARE_RUN) if must else min(left, probe * _SPARE_RUN)
+        how = wire.Mode(max(seconds, 1) * 1e9)
         for sizes in self._growing(ladder, dims):
             shape, known = self._setup.shape_of(sizes), len(inspection.shared_sites)
             try:
                 result = inspection.run(shape, ranks, plan.opening(), how, sms)
-                if len(inspection.shared_sites) > known and self._is_cheap(ladder, sizes):
+                if len(inspection.shared_sites) > known and inspection.step_work[shape, ranks] < max(probe, 0.1):
                     # New code may be another protocol, with a sentinel of its own.
                     zeros = inspection.run(shape, ranks, plan.opening() + plan.zeros_at([()]), how, sms)
                     result = zeros if zeros.finding else inspection.run(shape, ranks, plan.quick(ranks), how, sms)
@@ -174,11 +184,18 @@ class _Search:
                 inspection.timed.update([shape] if timed else [])
                 return True
             is_listed = all(sizes[dim] == size or dim in ladder.ranges for dim, size in ladder.top.items())
-            if cause and (is_listed or not result.report.refused):
+            if cause and (is_listed or not (result.report.refused or self._baseline_fails(shape, ranks, how))):
                 failures.append(result)
         if failures:
             inspection.require(failures[0], f"These sizes stand in for the shape {ladder.name}, and take its branches.")
         return False
+
+    def _baseline_fails(self, shape: str, ranks: int, how: wire.Mode) -> bool:
+        """Dimensions may depend on each other in ways that the workload does not state."""
+        if not (baseline := self._setup.baseline):
+            return False
+        finding = Inspection(self._setup, baseline, 0).run(shape, ranks, plan.opening(), how).finding
+        return finding is not None and finding.cause not in UNCHECKED
 
     def _growing(self, ladder: Ladder, dims: Dims) -> Iterator[Dims]:
         """`dims`, then with one fixed dimension at a time as listed, and last with all as large as is affordable."""

@@ -61,9 +61,12 @@ class Setup:
         size = self.job.workload.bytes_per_rank
         small = size(shape, ranks) <= max(MINIATURE_BYTES, 2 * size("sim", ranks))
         made = Simulation(self.job, shape, ranks, draws, precise=small and not of_protocol and not self.beside_gpu)
+        seconds = self.job.sim.seconds / (1 if shape in self.listed else 6)
         for sms in sorted({min(self.job.sim.sms, self.home.sms), self.home.sms}):
             if made.lacks_baseline and self.baseline:
-                made.learn_from(self.baseline, self.machine(ranks, sms))
+                made.learn_from(self.baseline, self.machine(ranks, sms), seconds)
+            if made.baseline_failure and made.baseline_failure.cause in UNCHECKED:
+                break
         if made.lacks_baseline and made.baseline_failure and made.baseline_failure.cause == "machine":
             raise Failed(made.baseline_failure)
         return made
@@ -163,12 +166,12 @@ class Inspection:
 
     def _goes_without_baseline(self, simulation: Simulation, shape: str, steps: Sequence[Step]) -> bool:
         failure, setup = simulation.baseline_failure, self.setup
-        if failure and failure.cause not in UNCHECKED:
-            if any(step.draw.values is not Values.PLAIN for step in steps):
-                self.note(f"left out on the simulator: special values, on which the baseline fails ({failure.cause})")
-                return False
-            if shape not in setup.listed:
-                return False
+        wrong = failure is not None and failure.cause not in UNCHECKED
+        if failure and wrong and any(step.draw.values is not Values.PLAIN for step in steps):
+            self.note(f"left out on the simulator: special values, on which the baseline fails ({failure.cause})")
+            return False
+        if shape not in setup.listed:
+            return not wrong
         if setup.beside_gpu:
             self.note("the simulator compared no values where it needs the baseline's, which it cannot run")
             return True

@@ -49,6 +49,12 @@ def own_sites(job: Job, build: Build, sites: Collection[int]) -> set[int]:
     return {site for site, chain in inlined_at(job, build, sorted(sites)).items() if chain and chain[0][0] in files}
 
 
+def nearest_own_lines(job: Job, build: Build, sites: Collection[int]) -> set[Line]:
+    files = files_of(job, build)
+    chains = inlined_at(job, build, sorted(sites)).values()
+    return {line for chain in chains for line in [line for line in chain if line[0] in files][:1]}
+
+
 def files_of(job: Job, build: Build) -> dict[str, str]:
     return {**job.workload.headers, "kernel.cu": build.source}
 

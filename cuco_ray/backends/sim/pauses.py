@@ -32,7 +32,8 @@ def check(inspection: Inspection) -> None:
     for (shape, ranks), reached in sorted(inspection.points.items(), key=lambda item: item[0][1] != home.ranks):
         points = {key: point for key, point in reached.items() if (ranks, *key) not in done}
         done |= {(ranks, *key) for key in points}
-        step_work, required = inspection.step_work[shape, ranks], ranks == home.ranks and shape in inspection.timed
+        step_work, sites = inspection.step_work[shape, ranks], {site for _, site in points}
+        required = ranks == home.ranks and shape in inspection.timed and len(sites) * step_work < job.sim.seconds / 6
         turns = min(2 * len(points) * step_work, for_turns / 2) if ranks == home.ranks else 0
         seconds = max(turns, for_more / 2)
         if not points or not (required or seconds > _GROUP * step_work):

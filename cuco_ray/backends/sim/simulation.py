@@ -95,9 +95,9 @@ class Simulation:
     def lacks_baseline(self) -> bool:
         return bool(self._wanted) and not self._baseline
 
-    def learn_from(self, baseline: Build, machine: Machine) -> None:
+    def learn_from(self, baseline: Build, machine: Machine, seconds: float) -> None:
         steps = [Step(case.draw) for case in self._wanted]
-        outcome = self._simulate(baseline, machine, steps, wire.Mode(self._job.sim.seconds * 1e9))
+        outcome = self._simulate(baseline, machine, steps, wire.Mode(seconds * 1e9))
         report = outcome.report
         if report.cause or report.opaque:
             finding = Finding(report.cause or "unsupported", report.message or report.opaque)

@@ -31,7 +31,7 @@ const char* verb(int how) { return how & kWrite ? "writes" : "reads"; }
       above && above->data > address && above->data - address < ptrdiff_t(kPage / 2))
     nearest = above;
   if (!nearest)
-    fail("out of bounds", "it %s %zu bytes that belong to no allocation. Is the peer's index right?", verb(how), bytes);
+    fail("out of bounds", "it %s %zu bytes that belong to no allocation: check the peer's index", verb(how), bytes);
   fail("out of bounds", "it %s %zu bytes at byte %td of %s on rank %d, which has %zu bytes", verb(how), bytes,
        address - nearest->data, nearest->name.c_str(), nearest->rank, nearest->bytes);
 }
