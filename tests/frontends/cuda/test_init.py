@@ -51,6 +51,12 @@ def test_the_new_workload_runs_as_it_is(tmp_path, name):
     assert verdict.ok, verdict.message
 
 
+def test_profiler_calls_and_unreached_code_stop_nothing():
+    folder = SOURCES.with_name("profiled")
+    verdict = cuco_ray.evaluate(folder, folder / "baseline.cu", backend="sim", config={"judge": {"long_run_steps": 16}})
+    assert verdict.ok, verdict.message
+
+
 def test_a_copy_that_drops_bits_is_rejected(tmp_path):
     verdict = judged(ported(tmp_path, SOURCES / "exact_copy.cu"), SOURCES / "exact_copy_drops_bits.cu")
     assert (verdict.status, verdict.cause) == ("rejected", "imprecise")

@@ -51,6 +51,12 @@ def test_the_step_is_found(tmp_path, source):
     assert "The step is my_step()" in port.notes
 
 
+def test_of_a_step_that_cannot_be_lifted_a_function_is_taken(tmp_path):
+    body = "while (n) { SUM(z, z); MPI_Bcast(host, 1, MPI_FLOAT, 0, MPI_COMM_WORLD); my_step(x, y, n, 2, c, s); }"
+    notes = ported(tmp_path, program(body)).notes
+    assert "The step is my_step()" in notes and "only a part of the step. code.cu:" in notes
+
+
 def test_the_user_may_name_the_step(tmp_path):
     assert "The step is sum_over()" in ported(tmp_path, SOURCES / "wrapper.cu", "sum_over").notes
 

@@ -191,9 +191,13 @@ class Expressions(Conversions):
         return place or self._temporary(terms.unknown(pointer, real=bool(self.launch)))
 
     def _elements(self, array: Array, index: Number) -> list[tuple[Cell, tuple[Number, ...]]]:
+        length = array.length.value
+        is_kernels_own = self.launch and array.rest.born > self.launch.visit.ended and not array.cells
+        if is_kernels_own and not (isinstance(index, int) and isinstance(length, int) and length <= 8):
+            self.load(array.rest)  # other threads write it too, so no element is told from another
+            return [(array.rest, (terms.truth(terms.unknown(index)),))]
         if isinstance(index, int):
             return [(self.element(array, index), ())]
-        length = array.length.value
         is_short = isinstance(length, int) and 0 < length <= MAX_LISTED
         indices = range(length) if isinstance(length, int) and is_short else sorted(array.cells)
         listed: list[tuple[Cell, tuple[Number, ...]]]

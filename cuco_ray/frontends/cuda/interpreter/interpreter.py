@@ -81,7 +81,7 @@ class Interpreter(Statements):
         before, self.guards, self.launch = self.guards, launch.guards, launch
         passed = [cell.value for cell in scope.names.values() if isinstance(cell, Cell)]
         scope.parent = self._thread
-        touches = len(self.touches)
+        touches, self.spent = len(self.touches), 0
         self._invoke(routine, scope)
         seen = (each for touch in self.touches[touches:] for each, _ in alternatives(touch.old))
         launch.symbols = frozenset().union(*(terms.origins(v.offset if isinstance(v, Pointer) else v) for v in seen))

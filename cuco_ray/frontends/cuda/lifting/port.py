@@ -1,5 +1,6 @@
 """From the user's own CUDA program to the files of a workload."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -60,14 +61,20 @@ def _lift(declared: Declarations, function: str | None, given: Given) -> tuple[d
     try:
         return _workload(machine, selector, selection, is_kernel=context is not None)
     except Unliftable as error:
-        path, here = declared.source.files[0], selection.call.routine if selection.call else None
-        others = [name for name in selector.talkers() if not here or name != here.name]
-        if given.ranks is None and any(_runs_over_ranks(loop.counter) for loop in selector.loops()):
-            raise RunAgain(ranks=2) from None
-        cure = "Move its work into a function that takes device pointers, sizes, an ncclComm_t and a cudaStream_t"
-        if others:
-            cure = f"Name one of {', '.join(others[:12])} as the step, as in --from {path}:{others[-1]}"
-        raise InputError(f"{path}: the step cannot be lifted. {error} {cure}.") from None
+        problem = str(error)
+    path, here = declared.source.files[0], selection.call.routine if selection.call else None
+    others = [name for name in selector.talkers() if not here or name != here.name][:12]
+    part = selector.named(others[0]) if others and not (function or context) else None
+    if part and selector.computes(part):
+        with contextlib.suppress(Unliftable):
+            files, notes = _workload(machine, selector, part, is_kernel=False)
+            return files, [*notes, f"That is only a part of the step. {problem} Its parts: {', '.join(others)}."]
+    if given.ranks is None and any(_runs_over_ranks(loop.counter) for loop in selector.loops()):
+        raise RunAgain(ranks=2)
+    cure = "Move its work into a function that takes device pointers, sizes, an ncclComm_t and a cudaStream_t"
+    if others:
+        cure = f"Name one of {', '.join(others)} as the step, as in --from {path}:{others[0]}"
+    raise InputError(f"{path}: the step cannot be lifted. {problem} {cure}.")
 
 
 def _runs_over_ranks(counter: terms.Symbol | None) -> bool:

@@ -55,10 +55,14 @@ class Selector:
         return max(reversed(talking), key=self._merit, default=None)
 
     def talkers(self) -> list[str]:
-        """The functions that call NCCL and might serve as a step."""
-        calls = (visit for visit in within(self._root) if visit.routine and self._effects(visit, "nccl"))
-        fit = (call.routine.name for call in calls if call.routine and not self._effects(call, "set_up", "outside"))
-        return [name for name in dict.fromkeys(fit) if name != "main"]
+        """The functions that call NCCL and might serve as a step. Those that compute come first, the latest first."""
+        calls = [visit for visit in within(self._root) if visit.routine and self._effects(visit, "nccl")][::-1]
+        fit = [call for call in calls if not self._effects(call, "set_up", "outside")]
+        fit.sort(key=lambda call: not self.computes(Selection((call,))))
+        return list(dict.fromkeys(call.routine.name for call in fit if call.routine and call.routine.name != "main"))
+
+    def computes(self, selection: Selection) -> bool:
+        return any(self._effects(part, *_COMPUTE) for part in selection.parts)
 
     def loops(self) -> list[Visit]:
         return [visit for visit in within(self._root) if visit.is_loop]
@@ -73,7 +77,7 @@ class Selector:
         return [tuple(row[row.index(visit) :][:count]) for row, visit in siblings]
 
     def _merit(self, selection: Selection) -> tuple[bool, ...]:
-        computes = any(self._effects(part, *_COMPUTE) for part in selection.parts)
+        computes = self.computes(selection)
         main = selection.is_repeated or selection.is_timed
         return not selection.is_warm_up, computes and main, computes, selection.is_timed, main, bool(selection.call)
 
