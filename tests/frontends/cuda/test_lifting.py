@@ -52,7 +52,7 @@ def test_the_step_is_found(tmp_path, source):
 
 
 def test_of_a_step_that_cannot_be_lifted_a_function_is_taken(tmp_path):
-    body = "while (n) { SUM(z, z); MPI_Bcast(host, 1, MPI_FLOAT, 0, MPI_COMM_WORLD); my_step(x, y, n, 2, c, s); }"
+    body = "while (n) { SUM(z, z); MPI_Bcast(host, 1, MPI_FLOAT, 0, MPI_COMM_WORLD); my_step(x, y, n, *host, c, s); }"
     notes = ported(tmp_path, program(body)).notes
     assert "The step is my_step()" in notes and "only a part of the step. code.cu:" in notes
 
@@ -101,6 +101,17 @@ def test_what_the_program_passes_outranks_a_name(tmp_path):
 def test_a_scalar_is_what_reaches_the_step_or_else_a_question(tmp_path, body, value, unfilled):
     port = ported(tmp_path, program(body))
     assert f'ctx.dim("n"), {value}' in port.step and port.unfilled == ["k"] * unfilled
+
+
+def test_a_size_that_an_option_chooses_is_a_question(tmp_path):
+    assert ported(tmp_path, program("my_step(x, y, argc > 1 ? n / 2 : n, 2, c, s);")).unfilled == ["n"]
+
+
+@pytest.mark.parametrize(("parameter", "shape"), [("N", {"N": 4096}), ("unused", {})])
+def test_a_constant_is_a_dimension_unless_a_kernel_has_it_compiled_in(tmp_path, parameter, shape):
+    kernel = f"const int N = 4096; __global__ void k(float* x, int {parameter}) {{ if (threadIdx.x < N) x[0] = 1; }}"
+    body = "cudaMalloc(&x, 4 * N); while (n) { k<<<1, 1, 0, s>>>(x, N); ncclBcast(x, N, ncclFloat, 0, c, s); }"
+    assert ported(tmp_path, program(body, kernel)).workload.shapes["default"] == shape
 
 
 def test_without_a_caller_only_sizes_and_ranks_are_taken_as_known(tmp_path):

@@ -186,6 +186,8 @@ def _workload(
     )
     files = {"workload.yaml": manifest, **files}
     notes = [_where(machine, step), *symbols.notes, *_changes(machine, step, footprints, list(tensors.values()))]
+    if max((sizes.at(count, sizes.sim, sizes.ranks[0]) or 0 for count in sizes.counts.values()), default=0) > 1 << 16:
+        notes.append("The simulator will be slow: sizes that the kernels have compiled in cannot shrink for `sim`.")
     if undecided := [] if is_kernel else pruner.undecided():
         notes.append(
             f"Taken as undefined: {', '.join(undecided)}. If your build defines one, run init again with -D NAME."

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Item
 from cuco_ray.frontends.cuda.lifting.trimming import Edit, whole_lines
@@ -28,6 +28,7 @@ _OPTIONAL_HEADERS = {
     r"thread|mutex|future|random|filesystem": r"(thread|mutex|future|mt19937|\w+_distribution|filesystem)\b",
 }
 _LONE_COMMENT = r"(?m)(?:(?:^//.*\n)+|^/\*(?:[^*]|\*(?!/))*\*/\n)(?=\n)"  # it was about code that is gone
+_ALWAYS = " "  # in place of a name
 _LICENCE = r"(?i)copyright|licen[cs]e"
 
 
@@ -35,6 +36,7 @@ class Pruner:
     def __init__(self, declared: Declarations) -> None:
         self._declared, self._source = declared, declared.source
         self._code = code_only(self._source.text)
+        self._written = set(re.findall(r"\w+", self._code))
         self._spans = {item: self._span(item) for item in declared.items}
         self._macros = [each for each in self._source.directives if each.kind in ("define", "undef")]
         self._open = [(group.start, group.end) for group in self._source.conditions if group.is_open]
@@ -42,33 +44,20 @@ class Pruner:
         self.words: set[str] = set()  # in all that stays
         self.fixed: set[str] = set()  # in the functions and types that stay
 
-    def reach(self, text: str, edits: Iterable[Edit] = (), bare: Iterable[str] = ()) -> None:
+    def reach(self, text: str, edits: Iterable[Edit] = (), bare: Collection[str] = ()) -> None:
         """Keeps what `text` needs, after `edits`. Classes named in `bare` lose their constructors and destructors."""
         edits, self._kept, self.fixed = sorted(edits), set(), set()
         self.words = _words(text)
-        bare = set(bare)
         by_name: dict[str, list[Item | Span]] = defaultdict(list)
         for macro in self._macros:
             by_name[macro.name].append(macro.span)
         for item in self._declared.items:
-            is_special = item.owner and item.names <= {item.owner, f"~{item.owner}"}
-            if not (is_special and item.names and item.owner in bare):
-                for name in (
-                    [item.owner]
-                    if is_special
-                    else [n if not n.startswith("operator") else "" for n in item.names] or [""]
-                ):
+            if not (item.names and _is_special(item) and item.owner in bare):
+                # A using declaration or a device's operator is needed without being named.
+                is_implied = not item.owner and (not item.names or _is_device_operator(item))
+                for name in (_ALWAYS,) if is_implied else {*item.names, item.owner} - {""}:
                     by_name[name].append(item)
-                by_name[item.owner] += [item] if item.owner else []
-        pending = [*self.words, "operators"]
-        by_name["operators"] = [
-            item
-            for item in by_name.pop("", [])
-            if isinstance(item, Item)
-            and "" not in item.names
-            and not item.owner
-            and ("__device__" in item.syntax.text or not item.names)
-        ]
+        pending = [*self.words, _ALWAYS]
         seen: set[Item | Span] = set()
         while pending:
             for found in by_name.get(pending.pop(), ()):
@@ -78,20 +67,17 @@ class Pruner:
                 words = _words(self._own_text(found, edits))
                 if isinstance(found, Item):
                     self._kept.add(found)
-                    code = self._own_expansion(found)
-                    self.fixed |= _words(code) - found.names
-                    words |= {word for word in _words(code) if word not in self._code}  # made with ##
+                    expanded = _words(self._own_expansion(found))
+                    self.fixed |= expanded - _declared_in(found)
+                    words |= expanded - self._written  # made with ##
                 pending += words - self.words
                 self.words |= words
 
     def _is_wanted(self, item: Item) -> bool:
         if not item.owner:
             return "main" not in item.names
-        return item.owner in self.words and (
-            item.names <= {item.owner, f"~{item.owner}"}
-            or bool(item.names & self.words)
-            or "virtual" in item.syntax.text
-        )
+        is_used = _is_special(item) or item.names & self.words or "virtual" in item.syntax.text
+        return item.owner in self.words and bool(is_used)
 
     def _members(self, item: Item) -> list[Item]:
         start, end = item.syntax.start, item.syntax.end
@@ -118,8 +104,8 @@ class Pruner:
     def _span(self, item: Item) -> Span:
         """With what stands before it on its line, and may have expanded to nothing."""
         start, end = self._source.covering(item.syntax)
-        line = self._code.rfind("\n", 0, start) + 1
-        before = re.search(r"(\w+(\([^;{}]*\))?\s*)*$", self._code[line:start])
+        line = max(self._code.rfind(mark, 0, start) for mark in "\n;") + 1
+        before = re.search(r"(?<!\w)(\w++(\([^;{}]*\))?\s*+)*$", self._code[line:start])
         return whole_lines(self._source.text, (line + before.start() if before else start, end))
 
     def text(self, edits: Iterable[Edit], dropped_macros: set[str]) -> str:
@@ -194,6 +180,21 @@ class Pruner:
         )
         names = (name for group in matter for name in sorted(group.undefined - guards))
         return [name for name in dict.fromkeys(names) if not re.search(r"^_|NVTX|PROFIL|DEBUG", name)]
+
+
+def _is_special(item: Item) -> bool:
+    """A constructor, a destructor or an operator of a class."""
+    return bool(item.owner) and item.names <= {item.owner, f"~{item.owner}"}
+
+
+def _is_device_operator(item: Item) -> bool:
+    return any(name.startswith("operator") for name in item.names) and "__device__" in item.syntax.text
+
+
+def _declared_in(item: Item) -> set[str]:
+    """Its own names, and its parameters', which hide the globals of those names."""
+    parameters = (part for part in item.syntax.descendants() if part.kind.endswith("parameter_declaration"))
+    return {*item.names, *(part.name for part in parameters)}
 
 
 def edited(text: str, span: Span, edits: Iterable[Edit]) -> str:

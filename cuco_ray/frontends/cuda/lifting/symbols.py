@@ -10,9 +10,9 @@ from cuco_ray.errors import InputError
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number
 from cuco_ray.frontends.cuda.interpreter.interpreter import Interpreter
-from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANK, WORLD_RANKS, Access, Visit
+from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANK, WORLD_RANKS, Access, Effect, Visit
 from cuco_ray.frontends.cuda.interpreter.terms import RANK, RANKS, Number, Symbol, Term
-from cuco_ray.frontends.cuda.interpreter.values import Buffer, Choice, Pointer, Value, alternatives
+from cuco_ray.frontends.cuda.interpreter.values import Buffer, Choice, Pointer, Value, alternatives, choose
 from cuco_ray.frontends.cuda.lifting.entry import Entry
 from cuco_ray.frontends.cuda.lifting.trimming import Trimmed, Unliftable, handles
 
@@ -36,7 +36,8 @@ class Symbols:
         self._calls = [effect for effect in step.effects if effect.kind == "nccl"]
         self._known: dict[Term, Number] = {}
         self._done: dict[Term, Number] = {}
-        self._leaned: dict[Term, int] = {}
+        self._leaned: dict[Term, int] = {}  # open tests, decided as the program's defaults decide them
+        self._sizing: set[Term] = set()  # those of them that chose the buffers, and so the shape
         self.notes: list[str] = []
         self.dims: dict[Symbol, str] = {}
         self.doubtful: set[Symbol] = set()  # each may be the rank or the count of this communicator, or of another
@@ -50,14 +51,15 @@ class Symbols:
             self._learn({guard: 1 for guard in part.guards if guard in step.guards or left_out})
         self._find_switches()
         self._find_dims()
-        for value in [slot.value for slot in entry.slots] + [access.buffer.size for access in self.accesses]:
-            if not isinstance(value, Number) or terms.symbols_of(value) & self.dims.keys():
-                self.settle(value)
+        pointers = [slot.value for slot in entry.slots if not isinstance(slot.value, Number)]
+        for value in pointers + [access.buffer.size for access in self.accesses]:
+            self.settle(value)
+        self._sizing = set(self._leaned)
         self._learn(dict(self._leaned))
         self.accesses = [access for access in self.accesses if 0 not in map(self.resolve, access.guards)]
         self._find_dims()
-        pointers = (each for slot in entry.slots for each, _ in alternatives(self.settle(slot.value)[0]))
-        offsets = [each.offset for each in pointers if isinstance(each, Pointer)]
+        settled = (each for pointer in pointers for each, _ in alternatives(self.settle(pointer)[0]))
+        offsets = [each.offset for each in settled if isinstance(each, Pointer)]
         # Where a pointer differs from call to call, the tensor is one call's part of the buffer.
         self._learn(
             {offset: 0 for offset in offsets if isinstance(offset, Term) and self.is_open(self.resolve(offset))}
@@ -88,26 +90,24 @@ class Symbols:
         elif isinstance(value, Term) and value.op == "select":
             condition, sides = value.args[0], value.args[1:]  # type: ignore[assignment]
         elif isinstance(value, Term) and self.is_open(value) and value.args and value not in self._known:
-            parts = [self.settle(arg) for arg in value.args]
-            return self.resolve(terms.apply(value.op, *(as_number(part) for part, _ in parts))), any(
-                d for _, d in parts
-            )
+            operands, doubts = zip(*map(self.settle, value.args), strict=True)
+            return self.resolve(terms.apply(value.op, *map(as_number, operands))), any(doubts)
         else:
             return self.resolve(value) if isinstance(value, Term) else value, False
-        test, has_chosen = self._test(condition)
+        test, leaned = self._test(condition)
         if isinstance(test, Term):
             (a, one), (b, other) = map(self.settle, sides)
-            return terms.select(test, a, b) if isinstance(a, Number) and isinstance(b, Number) else Choice(
-                test, a, b, 2
-            ), one or other
+            return choose(test, a, b), one or other or not leaned <= self._sizing
         chosen, is_doubtful = self.settle(sides[0 if test else 1])
         if isinstance(value, Choice):
-            return chosen, is_doubtful or (has_chosen and _may_be_null(value, frozenset()))
-        return chosen, is_doubtful or (has_chosen and not terms.symbols_of(chosen) & self.dims.keys())
+            return chosen, is_doubtful or (bool(leaned) and _may_be_null(value, frozenset()))
+        is_size = leaned <= self._sizing and terms.symbols_of(chosen) & self.dims.keys()
+        return chosen, is_doubtful or bool(leaned and not is_size)
 
-    def _test(self, condition: Number) -> tuple[Number, bool]:
+    def _test(self, condition: Number) -> tuple[Number, set[Term]]:
+        """What is left of it, and the open tests that were decided on the way."""
         result: Number = 1
-        has_chosen = False
+        leaned = set()
         for test in terms.conjuncts(condition):
             is_negated = isinstance(test, Term) and test.op == "!"
             test = test.args[0] if isinstance(test, Term) and is_negated else test
@@ -115,11 +115,12 @@ class Symbols:
             if isinstance(test, Term) and test not in self._leaned and isinstance(value, Term):
                 value = self._lean(test, value)
             if isinstance(test, Term) and test in self._leaned:
-                value, has_chosen = self._leaned[test], True
+                value = self._leaned[test]
+                leaned.add(test)
             result = terms.apply("&&", result, terms.apply("!", value) if is_negated else value)
             if result == 0:
                 break
-        return result, has_chosen
+        return result, leaned
 
     def _lean(self, test: Term, value: Term) -> Number:
         """Decides an open test as the program's defaults do, unless it comes down to one of sizes."""
@@ -174,43 +175,35 @@ class Symbols:
             raise Unliftable(
                 f"The step uses several communicators ({names}). A workload has one, and one GPU for each rank."
             )
-        rank, ranks = (
-            (comms[0].rank, comms[0].ranks) if comms and comms[0].rank is not None else (WORLD_RANK, WORLD_RANKS)
-        )
-        for term, meaning in ((rank, RANK), (ranks, self._machine.ranks)):
-            self._is_rank(terms.substitute(term, {}) if term is not None else 0, meaning)
-        if comms and isinstance(comms[0].rank, Term) and terms.estimate(comms[0].ranks) is not None:
+        made = next((comm for comm in comms if comm.rank is not None), None)
+        self._is_rank(as_number(made.rank) if made else WORLD_RANK, RANK)
+        self._is_rank(as_number(made.ranks) if made else WORLD_RANKS, self._machine.ranks)
+        if made and isinstance(made.rank, Term) and terms.estimate(made.ranks) is not None:
             return
-        peers = [(call, as_number(call.arguments["peer"])) for call in self._calls if "peer" in call.arguments]
-        by_use: dict[Number, Number] = {}
-        for call, peer in peers:
-            tests = [
-                test
-                for test in call.guards
-                if test.op == "<"
-                and any(s.kind == "counter" for s in terms.symbols_of(test.args[0]) & terms.symbols_of(peer))
-                and test.args[0] == peer
-            ]
-            for part in [part for part in terms.parts(peer) if part.op == "%"] + tests:
-                by_use[part.args[1]] = self._machine.ranks
-                others = [
-                    s for s in terms.symbols_of(part.args[0]) - terms.symbols_of(part.args[1]) if s.kind == "unknown"
-                ]
-                by_use |= {others[0]: RANK} if len(others) == 1 and part.op == "%" else {}
+        by_use = dict(pair for call in self._calls for pair in self._ranks_in_peer(call))
         for term, meaning in by_use.items():
-            if isinstance(term, Symbol):
-                self._is_rank(term, meaning, "since peers are computed with it")
+            self._is_rank(term, meaning, "since peers are computed with it")
+        counted = set().union(*(self._growing(as_number(call.arguments["count"])) for call in self._calls))
         for pattern, meaning in ((RANK_NAME, RANK), (RANKS_NAME, self._machine.ranks)):
             slots = [slot for slot in self._entry.slots if pattern.fullmatch(slot.cell.name.lower().replace("_", ""))]
-            named = list(dict.fromkeys(slot.value for slot in slots if isinstance(slot.value, Symbol | int)))
-            if (
-                len(named) == 1
-                and meaning not in by_use.values()
-                and not any(map(terms.symbols_of(self.resolve(named[0])).__contains__, (RANK, RANKS)))
-            ):
+            values = dict.fromkeys(slot.value for slot in slots if isinstance(slot.value, Symbol | int))
+            named = [value for value in values if meaning is not RANK or value not in counted]  # not a matrix's rank
+            if len(named) == 1 and meaning not in by_use.values() and named[0] not in (RANK, RANKS):
                 self._is_rank(named[0], meaning, "by its name")
             else:
                 self.doubtful.update(each for each in named if isinstance(each, Symbol))
+
+    def _ranks_in_peer(self, call: Effect) -> Iterator[tuple[Symbol, Number]]:
+        """As in `(rank + 1) % size`, or a loop `for (peer = 0; peer < size; ...)`."""
+        peer = as_number(call.arguments.get("peer", 0))
+        for part in terms.parts(peer):
+            if part.op == "%" and isinstance(size := part.args[1], Symbol):
+                yield size, self._machine.ranks
+                others = [each for each in terms.symbols_of(part.args[0]) - {size} if each.kind == "unknown"]
+                yield from [(others[0], RANK)] if len(others) == 1 else []
+        for test in call.guards if isinstance(peer, Symbol) and peer.kind == "counter" else ():
+            if test.op == "<" and test.args[0] == peer and isinstance(size := test.args[1], Symbol):
+                yield size, self._machine.ranks
 
     def _is_rank(self, term: Number, meaning: Number, reason: str = "") -> None:
         is_constant = all(symbol.kind == "size" for symbol in terms.symbols_of(term))
@@ -232,20 +225,15 @@ class Symbols:
         """An option that leaves the step without communication at all values but one has that value."""
         guards = [[self.resolve(guard) for guard in call.guards] for call in self._calls]
         tests = [part for each in guards[0] for part in terms.parts(each)]
-        values = sorted(
-            {
-                0,
-                1,
-                *(arg for test in tests if test.op in terms.COMPARISONS for arg in test.args if isinstance(arg, int)),
-            }
-        )
-        for symbol in (
-            part for part in dict.fromkeys(tests) if isinstance(part, Symbol) and part.kind == "unknown" and part.name
-        ):
-            tried = [*values, values[-1] + 1]
-            fitting = [
-                v for v in tried if any(0 not in (terms.substitute(g, {symbol: v}) for g in each) for each in guards)
-            ]
+        compared = (arg for test in tests if test.op in terms.COMPARISONS for arg in test.args)
+        values = sorted({0, 1, *(arg for arg in compared if isinstance(arg, int))})
+
+        def communicates(case: dict[Term, Number]) -> bool:
+            return any(all(terms.substitute(guard, case) != 0 for guard in each) for each in guards)
+
+        symbols = (part for part in dict.fromkeys(tests) if isinstance(part, Symbol))
+        for symbol in (each for each in symbols if each.kind == "unknown" and each.name):
+            fitting = [value for value in (*values, values[-1] + 1) if communicates({symbol: value})]
             if len(fitting) == 1 and fitting[0] in values and not symbol.real:
                 self._learn({symbol: fitting[0]})
                 self.notes.append(f"{symbol.name} is {fitting[0]}, since the step communicates only then.")
@@ -260,17 +248,12 @@ class Symbols:
             found = self._growing(access.offset) | self._growing(access.size) | self._limits(access)
             reaching |= {each for each in found if each.kind == "size" or access.buffer not in sized}
         fixed = self._entry.pinned | self.doubtful
-        for effect in self._step.effects:
-            names = [name for name in effect.arguments if name.startswith("blockDim") or name in ("peer", "value")]
-            fixed = fixed.union(*(terms.symbols_of(effect.arguments[name]) for name in names if name != "peer"))
-            fixed |= {each for name in names if isinstance(each := effect.arguments[name], Symbol)}
+        for name, value in (pair for effect in self._step.effects for pair in effect.arguments.items()):
+            if name.startswith("blockDim") or name == "value" or (name == "peer" and isinstance(value, Symbol)):
+                fixed |= terms.symbols_of(value)
         fixed -= {each for each in counts | allocated if each.kind == "unknown"} - self.doubtful
         fixed -= self._entry.declared_dims
-        loops = {
-            visit.counter
-            for visit in _around(self._step.parts[0])
-            if visit.counter and visit.effects.stop > self._step.parts[0].effects.start
-        }
+        loops = {visit.counter for visit in _around(self._step.parts[0].parent)}
         self.dims, given = {}, self._given()
         ordered = (part for slot in self._entry.slots for part in terms.parts(self.resolve(as_number(slot.value))))
         for symbol in dict.fromkeys([*ordered, *sorted(given, key=repr), *sorted(allocated, key=repr)]):
