@@ -90,7 +90,7 @@ class World:
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def live(member: Rank) -> None:
-            with self._turn, torch.autograd.set_multithreading_enabled(False):
+            with self._turn, torch.autograd.set_multithreading_enabled(False), torch.enable_grad():
                 here.member, here.state = member, _state(self.group)
                 try:
                     if gpu is not None:  # each thread has its own current one
@@ -98,14 +98,16 @@ class World:
                     results[member.rank] = body(member)
                 except BaseException as error:  # noqa: BLE001 - raised again below
                     self._failures.append(error)
+                vars(here).clear()
                 self._alive -= 1
                 self._turn.notify_all()
 
         self._alive = len(members)
-        threads = [threading.Thread(target=live, args=(member,), daemon=True) for member in members]
+        threads = [threading.Thread(target=live, args=(member,), daemon=True) for member in members[1:]]
         with _installed():
             for thread in threads:
                 thread.start()
+            live(members[0])
             for thread in threads:
                 thread.join()
         if self._failures:
