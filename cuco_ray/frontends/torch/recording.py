@@ -210,6 +210,9 @@ class Recorder(RankMode):
         outs = [kwargs[spec.name] for spec in func._schema.arguments if spec.is_out]
         plain = name if outs else "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
         if (plain == name and not outs) or not hasattr(aten, plain) or name in ("resize_", "set_"):
+            result = self._decomposed(decomposition_table.get(func), func, args, kwargs)
+            if result is not NotImplemented:
+                return result
             raise Unsupported(f"uses {func.name()}, which is not lowered. Use a form that returns a new tensor.")
         options = {key: value for key, value in kwargs.items() if not isinstance(value, Tensor) or not outs}
         with self:

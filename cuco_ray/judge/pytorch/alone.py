@@ -33,6 +33,9 @@ class _Silent(Rank):
         _exchange(read, [x.detach() for x in call.outputs] or [self.token])
         return Work()
 
+    def meet(self, call: Call) -> list[Call]:
+        return [call] * self.ranks
+
 
 class _Plain(RankMode):
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

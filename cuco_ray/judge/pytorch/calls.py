@@ -14,12 +14,13 @@ _COMBINE = {"sum": torch.add, "avg": torch.add, "prod": torch.mul, "max": torch.
 class Call:
     """A side that has a share for each rank is a list of those, or one tensor with equal shares in a row."""
 
-    op: str  # a model.graph.Collective, or "barrier"
+    op: str  # a model.graph.Collective, "barrier" or "objects"
     inputs: Sequence[Tensor] = ()
     outputs: Sequence[Tensor] = ()
     reduction: str = ""
     peer: int = 0  # or the root
     background: bool = False
+    payload: object = None  # of the collectives on Python objects
 
 
 def share_sizes(side: Sequence[Tensor], ranks: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from cuco_ray.judge.pytorch.calls import Call, check_agreement, outcome
 from cuco_ray.judge.pytorch.group import Group, Work, here
-from cuco_ray.judge.pytorch.script import Unrunnable
+from cuco_ray.judge.pytorch.script import Unrunnable, leaves
 
 Result = TypeVar("Result")
 
@@ -46,14 +47,18 @@ class Rank:
             self._pending.append(Work(lambda: self._receive(call, turn)))
             return self._pending[-1]
         else:
-            calls = self.world.meetings[self._meetings]
-            self._meetings += 1
-            calls[self.rank] = call
-            self.world.wait(lambda: len(calls) == self.ranks, f"for the other ranks' {call.op}")
-            ordered = [calls[rank] for rank in range(self.ranks)]
-            check_agreement(ordered, self.rank)
-            self.deliver(call, ordered)
+            calls = self.meet(call)
+            check_agreement(calls, self.rank)
+            self.deliver(call, calls)
         return Work()
+
+    def meet(self, call: Call) -> list[Call]:
+        """The calls of all ranks, once they have made them."""
+        calls = self.world.meetings[self._meetings]
+        self._meetings += 1
+        calls[self.rank] = call
+        self.world.wait(lambda: len(calls) == self.ranks, f"for the other ranks' {call.op}")
+        return [calls[rank] for rank in range(self.ranks)]
 
     def _receive(self, call: Call, turn: int) -> None:
         messages = self.world.messages[call.peer, self.rank]
@@ -169,12 +174,29 @@ def _new_group(ranks: Sequence[int] | None = None, *_: Any, **__: Any) -> dist.P
     return group
 
 
+def _objects(own: Any) -> list[Any]:
+    if any(isinstance(leaf, Tensor) for _, leaf in leaves(own)):
+        raise Unrunnable("sends a tensor as a Python object. Use the collective for tensors.")
+    return [copy.deepcopy(call.payload) for call in here.member.meet(Call("objects", payload=copy.deepcopy(own)))]
+
+
+def _all_gather_object(object_list: list[Any], obj: Any, group: object = None) -> None:
+    object_list[:] = _objects(obj)
+
+
+def _broadcast_object_list(
+    object_list: list[Any], src: int | None = None, *_: Any, group_src: int = 0, **__: Any
+) -> None:
+    object_list[:] = _objects(object_list)[group_src if src is None else src]
+
+
 @contextlib.contextmanager
 def _installed() -> Iterator[None]:
     with (
         mock.patch.object(c10d, "_world", _ByThread(c10d._world)),
         mock.patch.object(c10d, "_new_group_with_tag", _new_group),
         mock.patch.object(c10d_logger, "_get_msg_dict", lambda *_, **__: {}),  # it would ask NCCL, and hide the error
+        mock.patch.multiple(dist, all_gather_object=_all_gather_object, broadcast_object_list=_broadcast_object_list),
         # Functional collectives then give plain tensors, on which callers may still call wait().
         mock.patch.object(functional, "_maybe_wrap_tensor", lambda tensor: tensor),
         mock.patch.object(Tensor, "wait", lambda tensor: tensor, create=True),
