@@ -176,6 +176,9 @@ MOVE = """__global__ void k(const float* x, float* y, int n) { __shared__ float 
 DOT = """__global__ void k(const float* x, float* y, int n) {
   for (int i = threadIdx.x; i < n; i += 64) {
     float sum = 0; for (int j = 0; j < n; ++j) sum += x[i * n + j]; y[i] = sum; } }"""
+SCATTER = "__global__ void k(const float* x, float* y) { y[int(x[threadIdx.x])] = x[threadIdx.x]; }"
+THROUGH_HOST = """float h; k<<<1, 64, 0, s>>>(x, y, n); SUM(y, y);
+  cudaMemcpy(&h, y, 4, cudaMemcpyDeviceToHost); SCALE(x, z, h);"""
 ATOMIC = """__global__ void k(const float* x, float* y, int n) {
   for (int i = threadIdx.x; i < n; i += 64) atomicAdd(y + i / 2, x[i]); }"""
 
@@ -192,9 +195,24 @@ ATOMIC = """__global__ void k(const float* x, float* y, int n) {
         ("SUM(x, y); SCALE(y, z, 2);", KERNELS, {"float32": "ranks + 1024"}, True, True),
         ("int me; ncclCommUserRank(c, &me); SUM(x, y); SCALE(y, z, me);", KERNELS, None, False, True),
         ("SUM(x, y); SCALE(x, z, 2);", KERNELS, {"float32": "1024"}, False, True),
+        (THROUGH_HOST, ATOMIC + KERNELS, None, False, False),
+        ("SUM(x, y); k<<<1, n, 0, s>>>(y, z);", SCATTER + KERNELS, None, False, False),
         ("SUM(x, y); someLibrary(y, z, n, s);", KERNELS, None, False, False),
     ],
-    ids=["moved", "summed", "atomics", "atomics last", "max", "scattered", "scaled", "by rank", "own", "library"],
+    ids=[
+        "moved",
+        "summed",
+        "atomics",
+        "atomics last",
+        "max",
+        "scattered",
+        "scaled",
+        "by rank",
+        "own",
+        "host",
+        "scatter",
+        "library",
+    ],
 )
 def test_guarantees_are_those_of_the_baseline(tmp_path, body, kernels, roundings, same, repeats):
     z = ported(tmp_path, function(body, before=kernels)).workload.outputs["z"]
@@ -207,6 +225,11 @@ def test_streams_that_nothing_orders_become_one(tmp_path):
     port = ported(tmp_path, function(body, "float* x, float* y, float* z, int n, cudaStream_t other"))
     assert "Nothing makes ncclAllReduce" in port.notes and "side_stream" not in port.baseline
     assert "side_stream" in ported(tmp_path, SOURCES / "ring.cu").baseline
+
+
+def test_a_table_that_no_caller_gives_is_a_question(tmp_path):
+    body = "for (int r = 0; r < size; ++r) ncclRecv(y + starts[r], n, ncclFloat, r, c, s);"
+    assert ported(tmp_path, function(body, "float* y, const int* starts, int n, int size")).unfilled == ["starts"]
 
 
 def test_an_input_of_indices_asks_for_its_range(tmp_path):

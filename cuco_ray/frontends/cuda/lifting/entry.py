@@ -51,6 +51,7 @@ class Entry:
         self.classes: set[str] = set()  # of which the statements make an object
         self.pinned: set[terms.Symbol] = set()
         self.declared_dims: set[terms.Symbol] = set()  # that a file which keeps the kernel contract asks for
+        self.tables: set[terms.Symbol] = set()  # each stands for all the elements of an array, which may differ
         self.receiver = ""
 
         call, scope = step.selection.call, step.parts[0].scope
@@ -235,6 +236,7 @@ class Entry:
                 raise Unliftable(
                     f"The step picks an element of {array.name} by an index that only the running program knows."
                 )
+            self.tables |= terms.symbols_of(self._value(array.rest))
             self.statements.append(self._slot(f"for (auto& each : {path}) each = @;", array.rest))
         for index, cell in used.items():
             self._fill(cell, f"{path}[{index}]")

@@ -4,6 +4,7 @@ That tells inputs from outputs, and what the baseline guarantees of an output. W
 known, the step may touch the whole buffer and surely writes none of it, so a doubt never yields a guarantee.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,7 +62,6 @@ class Footprints:
         self._effects, self._symbols, self._sizes = effects, symbols, sizes
         self._live = set(map(id, symbols.accesses))
         self.usage = {buffer: Usage() for buffer in sizes.counts}
-        self.race: tuple[Effect, Effect] | None = None  # on two streams, with nothing to order them
         self._rows: dict[object, tuple[np.ndarray, bool]] = {}
         for ranks in sizes.ranks:
             self._lengths = {buffer: sizes.at(count, sizes.sim, ranks) or 1 for buffer, count in sizes.counts.items()}
@@ -69,6 +69,7 @@ class Footprints:
                 [(a, self._cover(a, ranks)) for a in effect.accesses if id(a) in self._live] for effect in effects
             ]
             self._follow_writes(ranks)
+        self.race = self._find_race()
         sent = self._follow_values(Quality())
         if any(effect.name == "ncclRecv" for effect in effects):  # a receive may be written before its send
             self._follow_values(sent)
@@ -80,7 +81,7 @@ class Footprints:
     def _cover(self, access: Access, ranks: int) -> Cover:
         numbers = tuple(map(self._symbols.resolve, (access.offset, access.size, *access.guards)))
         symbols = frozenset().union(*map(terms.symbols_of, numbers))
-        counters = {symbol for symbol in symbols if symbol.kind == "counter"}
+        counters = {symbol for symbol in symbols - self._symbols.turns if symbol.kind == "counter"}
         symbols = symbols.union(*(terms.symbols_of(self._symbols.resolve(counter.count or 0)) for counter in counters))
         rows = []
         for rank in range(ranks):
@@ -130,10 +131,7 @@ class Footprints:
 
     def _follow_writes(self, ranks: int) -> None:
         written, unread, stale = ({buffer: self._blank(buffer, ranks) for buffer in self.usage} for _ in range(3))
-        pending: list[tuple[Effect, Handle, Buffer, np.ndarray]] = []  # writes that nothing has waited for
         for effect, covers in self._in_order():
-            streams = [stream for stream in handles(effect, "stream")[:1] if not stream.is_default]
-            pending = [] if effect.kind in ("wait", "sync") else pending
             for access, cover in covers:
                 buffer, usage = access.buffer, self.usage[access.buffer]
                 if access.writes:
@@ -145,24 +143,29 @@ class Footprints:
                 stale[buffer] |= cover.may & ~written[buffer]
                 unread[buffer] &= ~cover.must
                 usage.is_summand |= "reduction" in effect.arguments
-                for earlier, stream, other, elements in pending if streams else ():
-                    if (
-                        other is buffer
-                        and stream is not streams[0]
-                        and access.is_certain
-                        and not access.is_atomic
-                        and (elements & cover.may).any()
-                    ):
-                        self.race = self.race or (earlier, effect)
             for access, cover in ((access, cover) for access, cover in covers if access.writes):
                 unread[access.buffer] |= cover.may
-                if streams and access.is_certain and len(pending) < 256:
-                    pending.append((effect, streams[0], access.buffer, cover.may))
         for buffer, usage in self.usage.items():
             usage.is_whole &= bool(written[buffer].all())
             usage.reads_old |= bool(stale[buffer].any())
             usage.is_consumed &= not unread[buffer].any()
             usage.is_consumed_somewhere &= bool((written[buffer].any(1) & ~unread[buffer].any(1)).any())
+
+    def _find_race(self) -> tuple[Effect, Effect] | None:
+        """A write, and a read of it on another stream with no wait in between. One of the two must be sure."""
+        pending: dict[Handle, list[tuple[Effect, Buffer, Cover]]] = defaultdict(list)
+        for effect, covers in self._in_order():
+            if effect.kind in ("wait", "sync"):
+                pending.clear()
+            for stream in (each for each in handles(effect, "stream")[:1] if not each.is_default):
+                plain = [(access, cover) for access, cover in covers if access.is_certain and not access.is_atomic]
+                others = (write for each, writes in pending.items() if each is not stream for write in writes)
+                for earlier, buffer, written in others:
+                    for read in (cover for access, cover in plain if access.buffer is buffer and not access.writes):
+                        if ((written.may & read.must) | (written.must & read.may)).any():
+                            return earlier, effect
+                pending[stream] += [(effect, access.buffer, cover) for access, cover in plain if access.writes]
+        return None
 
     def _in_order(self) -> Iterable[tuple[Effect, list[tuple[Access, Cover]]]]:
         """Within a group, what is sent was there before anything is received."""
@@ -181,19 +184,22 @@ class Footprints:
     def _follow_values(self, received: Quality) -> Quality:
         """Returns the quality of what is sent to single peers."""
         qualities = [Quality()]
-        levels = {
-            buffer: self._blank(buffer, dtype=int) for buffer in self.usage
-        }  # each element's place in `qualities`
+        levels = {buffer: self._blank(buffer, dtype=int) for buffer in self.usage}  # indices into `qualities`
         same = {buffer: self._blank(buffer) for buffer in self.usage}
-        sent = Quality()
+        sent = on_host = Quality()
+        is_same_on_host = True  # of what the host has read, on which all later work may depend
         for effect, covers in self._in_order():
             reads = [
                 (access, cover.may.any(0)) for access, cover in covers if not access.writes and not access.is_atomic
             ]
             found = {level for access, mask in reads for level in np.unique(levels[access.buffer][mask])}
             given = received if effect.name == "ncclRecv" else self._worst(qualities[level] for level in found)
+            given = self._worst([given, on_host])
             sent = self._worst([sent, given]) if effect.name == "ncclSend" else sent
             is_same = all(same[access.buffer][mask].all() for access, mask in reads) and self._is_uniform(effect)
+            is_same &= is_same_on_host
+            if effect.kind == "to_host":
+                on_host, is_same_on_host = given, is_same
             if effect.kind == "nccl":
                 is_same = OPERATIONS[effect.name].is_shared
             for access, cover in ((access, cover) for access, cover in covers if access.writes):
@@ -206,7 +212,7 @@ class Footprints:
                 qualities.append(quality)
                 level[must] = len(qualities) - 1
                 kept = same[access.buffer] & (cover.may.all(0) == may)
-                same[access.buffer][may] = ((must | kept) & (is_same and not access.is_atomic))[may]
+                same[access.buffer][may] = ((must | kept) & (is_same and not _is_racy(access)))[may]
         for buffer, usage in self.usage.items():
             usage.quality = self._worst(qualities[level] for level in np.unique(levels[buffer]))
             usage.is_same = bool(same[buffer].all())
@@ -261,7 +267,7 @@ class Footprints:
         roundings = dict(given.roundings)
         for kind, count in own:
             roundings[kind] = algebra.simplified(terms.apply("+", roundings.get(kind, 0), count))
-        return Quality(tuple(roundings.items()), given.repeats and _repeats(effect) and not store.is_atomic)
+        return Quality(tuple(roundings.items()), given.repeats and _repeats(effect) and not _is_racy(store))
 
 
 def _repeats(effect: Effect) -> bool:
@@ -269,6 +275,11 @@ def _repeats(effect: Effect) -> bool:
     if effect.kind == "library":
         return "repeats" in effect.arguments
     return "atomic" not in effect.arguments
+
+
+def _is_racy(store: Access) -> bool:
+    """Where the data says where to store, two threads may store to one place."""
+    return store.is_atomic or any(symbol.kind == "data" for symbol in terms.origins(store.offset))
 
 
 def _is_copy(value: Number | None) -> bool:

@@ -41,6 +41,7 @@ class Symbols:
         self.notes: list[str] = []
         self.dims: dict[Symbol, str] = {}
         self.doubtful: set[Symbol] = set()  # each may be the rank or the count of this communicator, or of another
+        self.turns = {visit.counter for visit in _around(step.parts[0].parent)}  # of the loops around the step
         self.accesses = [access for effect in step.effects for access in effect.accesses]
 
         self._find_ranks()
@@ -252,8 +253,7 @@ class Symbols:
             if name.startswith("blockDim") or name == "value" or (name == "peer" and isinstance(value, Symbol)):
                 fixed |= terms.symbols_of(value)
         fixed -= {each for each in counts | allocated if each.kind == "unknown"} - self.doubtful
-        fixed -= self._entry.declared_dims
-        loops = {visit.counter for visit in _around(self._step.parts[0].parent)}
+        fixed = (fixed | {each for each in self._entry.tables if each.kind == "unknown"}) - self._entry.declared_dims
         self.dims, given = {}, self._given()
         ordered = (part for slot in self._entry.slots for part in terms.parts(self.resolve(as_number(slot.value))))
         for symbol in dict.fromkeys([*ordered, *sorted(given, key=repr), *sorted(allocated, key=repr)]):
@@ -266,7 +266,7 @@ class Symbols:
                 continue
             is_needed = symbol in given or symbol.kind == "unknown"
             is_size = symbol in allocated | counts | reaching or symbol in self._entry.declared_dims
-            if is_needed and symbol.name and is_size and not symbol.sources & loops:
+            if is_needed and symbol.name and is_size and not symbol.sources & self.turns:
                 self.dims[symbol] = _dimension_name(symbol.name, set(self.dims.values()))
 
     def _growing(self, value: Number) -> set[Symbol]:
