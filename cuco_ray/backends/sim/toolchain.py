@@ -45,6 +45,7 @@ _JOINT_UNITS = (
     "barriers clock memory ordering races scheduler",
     "async bulk_copies mbarriers tensor_maps",
     "accesses arithmetic clusters forms shared warps",
+    "blas matrices tensor_cores",
     "collectives copies launches library network windows",
 )
 
@@ -54,7 +55,7 @@ _EMPTY_HEADERS = """
     vector_functions.h math_constants.h math_functions.h device_functions.h device_types.h builtin_types.h
     library_types.h cuda_profiler_api.h cuda_fp16.h cuda_bf16.h cuda_fp8.h cuda_pipeline.h cuda_pipeline_primitives.h
     mma.h cublas_v2.h nccl.h nccl_device.h cooperative_groups.h cooperative_groups/reduce.h cooperative_groups/scan.h
-    cooperative_groups/memcpy_async.h cuda/atomic cuda/barrier cuda/cmath cuda/pipeline cuda/std/atomic
+    cooperative_groups/memcpy_async.h cuda/atomic cuda/cmath cuda/pipeline cuda/std/atomic
 """
 _WITHIN_STD = """
     array bit cassert cfloat climits cmath concepts cstddef cstdint functional limits numeric optional span tuple
@@ -62,6 +63,16 @@ _WITHIN_STD = """
 """
 # These are read only by the kernels that include them.
 _LIBRARIES = {
+    "cub.h": """
+        cub/block/block_load.cuh cub/block/block_reduce.cuh cub/block/block_scan.cuh cub/block/block_store.cuh
+        cub/warp/warp_reduce.cuh cub/warp/warp_scan.cuh cub/util_type.cuh cuda/functional
+    """,
+    "cub_device.h": """
+        cub/cub.cuh cub/device/device_histogram.cuh cub/device/device_radix_sort.cuh cub/device/device_reduce.cuh
+        cub/device/device_scan.cuh cub/device/device_segmented_reduce.cuh cub/device/device_select.cuh
+    """,
+    "cublas_lt.h": "cublasLt.h",
+    "cuda_ptx.h": "cuda/barrier cuda/ptx",
     "nvtx.h": "nvToolsExt.h nvtx3/nvToolsExt.h nvtx3/nvToolsExtCuda.h nvtx3/nvToolsExtCudaRt.h nvtx3/nvtx3.hpp",
 }
 STAND_INS = {

@@ -38,7 +38,7 @@ template <class Accesses> void as_engine(const Async& operation, Key place, Key 
   owners.back() = owner;
   self = thread, spent = before, ++spent.accesses;
   tick();
-  work += 100;
+  work += 100 + 60 * (operation.from.size() + operation.to.size());
 }
 
 void read_sources(Async& operation, Key owner) {

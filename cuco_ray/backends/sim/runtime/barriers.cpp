@@ -146,6 +146,7 @@ void release_group(std::vector<Actor*>& group, double latency) {
 void gather_warp(unsigned mask, void* argument, void (*last_one_does)(const std::vector<Actor*>&)) {
   if (!self->block) fail("crash", "host code calls a function of a warp");
   mask |= 1u << self->index % 32;
+  work += 100;
   charge();
   Warp& warp = warp_of(*self);
   Gathering* gathering = nullptr;

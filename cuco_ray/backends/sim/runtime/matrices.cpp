@@ -1,11 +1,5 @@
-// Narrow floats, and matrix products at native speed: for twins of tensor-core code, wmma and cuBLAS.
-#include <cuco_sim/cublas_api.h>
-
-#include "world.h"
-
-struct cublasContext {
-  cudaStream_t stream = nullptr;
-};
+// Narrow floats, and matrix products at native speed: for wmma, cuBLAS and twins of tensor-core code.
+#include "matrices.h"
 
 namespace sim {
 namespace {
@@ -40,26 +34,6 @@ template <class T> T read_as(const void* at) {
 
 // How much faster than bf16 the tensor cores multiply a type.
 double speed_of(Type type) { return size_of(type) == 1 ? 2 : size_of(type) == 2 ? 1 : type == Type::f32 ? 0.5 : 0.07; }
-
-char* element(const Matrix& matrix, size_t size, ptrdiff_t row, ptrdiff_t col) {
-  return static_cast<char*>(const_cast<void*>(matrix.data)) +
-         (row * matrix.row_stride + col * matrix.col_stride) * ptrdiff_t(size);
-}
-
-void access_matrix(Matrix matrix, int rows, int cols, int how) {
-  if (matrix.col_stride != 1) {
-    std::swap(matrix.row_stride, matrix.col_stride);
-    std::swap(rows, cols);
-  }
-  const size_t size = size_of(matrix.type), run = matrix.col_stride == 1 ? cols : 1;
-  const Spent before = spent;
-  for (int row = 0; row < rows; ++row)
-    for (int col = 0; col < cols; col += run) access(element(matrix, size, row, col), run * size, how);
-  // To the model it is one bulk transfer.
-  spent.accesses = before.accesses + 1;
-  spent.loads = std::min(spent.loads, before.loads + 1);
-  spent.remote_loads = std::min(spent.remote_loads, before.remote_loads + 1);
-}
 
 template <class Sum> void unpack(const Matrix& matrix, int rows, int cols, int pitch, std::vector<Sum>& into) {
   const size_t size = size_of(matrix.type);
@@ -101,6 +75,28 @@ template <class Sum> void multiply_as(int m, int n, int k, Matrix a, Matrix b, M
   work += uint64_t(m) * n * k / 8 + 2 * (uint64_t(m) * k + uint64_t(k) * n + 3 * uint64_t(m) * n);
 }
 
+}  // namespace
+
+char* element(const Matrix& matrix, size_t size, ptrdiff_t row, ptrdiff_t col) {
+  return static_cast<char*>(const_cast<void*>(matrix.data)) +
+         (row * matrix.row_stride + col * matrix.col_stride) * ptrdiff_t(size);
+}
+
+void access_matrix(Matrix matrix, int rows, int cols, int how) {
+  if (matrix.col_stride != 1) {
+    std::swap(matrix.row_stride, matrix.col_stride);
+    std::swap(rows, cols);
+  }
+  const size_t size = size_of(matrix.type), run = matrix.col_stride == 1 ? cols : 1;
+  const Spent before = spent;
+  for (int row = 0; row < rows; ++row)
+    for (int col = 0; col < cols; col += run) access(element(matrix, size, row, col), run * size, how);
+  // To the model it is one bulk transfer.
+  spent.accesses = before.accesses + 1;
+  spent.loads = std::min(spent.loads, before.loads + 1);
+  spent.remote_loads = std::min(spent.remote_loads, before.remote_loads + 1);
+}
+
 void multiply(int m, int n, int k, Matrix a, Matrix b, Matrix c, double alpha, double beta) {
   if (m <= 0 || n <= 0 || mode.scouting) return;
   access_matrix(a, m, k, self->block ? kRead : kUncached);
@@ -112,6 +108,8 @@ void multiply(int m, int n, int k, Matrix a, Matrix b, Matrix c, double alpha, d
     multiply_as<float>(m, n, k, a, b, c, alpha, beta);
   spent.tensor_flops += 2.0 * m * n * k / speed_of(a.type);
 }
+
+namespace {
 
 void multiply_fragments(const std::vector<Actor*>& lanes) {
   if (lanes.size() < 32) fail("hang", "wmma needs all 32 lanes of a warp");
@@ -135,30 +133,6 @@ void multiply_fragments(const std::vector<Actor*>& lanes) {
       store_number(shape.d_type, static_cast<char*>(part(lane).d) + i * d_size,
                    c[cuco_sim::fragment_index(lane->index % 32, i, m, n, true)]);
   charge();
-}
-
-Type type_from(cudaDataType type) {
-  switch (type) {
-    case CUDA_R_64F: return Type::f64;
-    case CUDA_R_16F: return Type::f16;
-    case CUDA_R_16BF: return Type::bf16;
-    case CUDA_R_8F_E4M3: return Type::e4m3;
-    case CUDA_R_8F_E5M2: return Type::e5m2;
-    case CUDA_R_8I: return Type::i8;
-    case CUDA_R_8U: return Type::u8;
-    case CUDA_R_32I: return Type::i32;
-    default: return Type::f32;
-  }
-}
-
-// cuBLAS spreads the arithmetic and the least possible traffic evenly over the rank's SMs.
-void charge_gemm(double bytes) {
-  const double start = self->time, flops = spent.tensor_flops / machine.sms;
-  double end = start;
-  for (Sm& sm : self->rank->sms)
-    end = std::max({end, sm.tensor_cores.serve(start, flops / machine.tensor_flops),
-                    sm.memory.serve(start, bytes / machine.sms / machine.memory_bandwidth)});
-  pause((end - start + 2 * machine.memory_latency) * slowdown());
 }
 
 }  // namespace
@@ -228,56 +202,6 @@ void cuco_sim::charge_tensor(double flops) { spent.tensor_flops += flops; }
 void cuco_sim::warp_mma(const Fragments& mine) {
   ENTER();
   gather_warp(~0u, const_cast<Fragments*>(&mine), multiply_fragments);
-}
-
-cublasStatus_t cublasCreate(cublasHandle_t* handle) {
-  ENTER();
-  constructor_only("cublasCreate");
-  *handle = new cublasContext;
-  return CUBLAS_STATUS_SUCCESS;
-}
-cublasStatus_t cublasDestroy(cublasHandle_t handle) {
-  delete handle;
-  return CUBLAS_STATUS_SUCCESS;
-}
-cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
-  handle->stream = stream;
-  return CUBLAS_STATUS_SUCCESS;
-}
-cublasStatus_t cublasGetStream(cublasHandle_t handle, cudaStream_t* stream) {
-  *stream = handle->stream;
-  return CUBLAS_STATUS_SUCCESS;
-}
-
-cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, int m,
-                                          int n, int k, const void* alpha, const void* a, cudaDataType a_type, int lda,
-                                          long long stride_a, const void* b, cudaDataType b_type, int ldb,
-                                          long long stride_b, const void* beta, void* c, cudaDataType c_type, int ldc,
-                                          long long stride_c, int batches, cublasComputeType_t compute,
-                                          cublasGemmAlgo_t) {
-  ENTER();
-  if (std::min({m, n, k}) < 0 || lda < (op_a ? k : m) || ldb < (op_b ? n : k) || ldc < m)
-    fail("crash",
-         "cuBLAS refuses a GEMM with m %d, n %d, k %d, lda %d, ldb %d and ldc %d. Its matrices are column-major", m, n,
-         k, lda, ldb, ldc);
-  const Type scale = compute == CUBLAS_COMPUTE_16F   ? Type::f16
-                     : compute == CUBLAS_COMPUTE_64F ? Type::f64
-                     : compute == CUBLAS_COMPUTE_32I ? Type::i32
-                                                     : Type::f32;
-  const auto batch = [](const void* data, cudaDataType type, int leading, cublasOperation_t op, long long offset) {
-    return Matrix{static_cast<const char*>(data) + offset * size_of(type_from(type)), type_from(type), op ? leading : 1,
-                  op ? 1 : leading};
-  };
-  submit(handle->stream, "a cuBLAS GEMM", 2 * machine.host_launch,
-         [=, alpha = load_number(scale, alpha), beta = load_number(scale, beta)] {
-           pause(machine.launch_gap);
-           for (int i = 0; i < batches; ++i)
-             multiply(m, n, k, batch(a, a_type, lda, op_a, i * stride_a), batch(b, b_type, ldb, op_b, i * stride_b),
-                      batch(c, c_type, ldc, CUBLAS_OP_N, i * stride_c), alpha, beta);
-           charge_gemm(batches *
-                       (double(m + n) * k * size_of(type_from(a_type)) + double(m) * n * size_of(type_from(c_type))));
-         });
-  return CUBLAS_STATUS_SUCCESS;
 }
 
 // CUDA's guide asks for 32-byte pointers, but tiles of 8-bit elements side by side are only 16 bytes apart.

@@ -10,6 +10,7 @@ constexpr int64_t kMostCount = (1 << 20) - 1;
 
 Mbarrier& barrier_at(const Shared& place) {
   access(place.data, 8, kStrong);  // which must be in order with its init and inval
+  work += 150;
   auto& barriers = made(place.block->async).barriers;
   const auto found = barriers.find(place.data);
   if (found == barriers.end())

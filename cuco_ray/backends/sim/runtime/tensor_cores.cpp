@@ -130,7 +130,7 @@ struct Product {
         Four *upper = reinterpret_cast<Four*>(&d[row][col]), *lower = reinterpret_cast<Four*>(&d[row + 1][col]);
         upper[0] = s0, upper[1] = s1, lower[0] = s2, lower[1] = s3;
       }
-    work += 3 * n * k + 30 * n;
+    work += 10 * n * k + 60 * n;
   }
 
   // A lane's i-th sum. It has two neighbours in each 8 columns, in two rows that are 8 apart.

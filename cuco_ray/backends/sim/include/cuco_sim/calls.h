@@ -113,6 +113,9 @@ Launcher launcher_of(const void* kernel, Launcher launcher = nullptr);
 cudaError_t launch(const Launch&, const void* kernel, void* closure, size_t bytes, void (*run)(void*),
                    void (*drop)(void*));
 
+// A library's work as one operation of the stream. It takes the time of moving `bytes` through the GPU's memory.
+void enqueue_work(const char* what, cudaStream_t, double bytes, void* closure, void (*run)(void*), void (*drop)(void*));
+
 // NCCL's device API
 __attribute__((pure)) char* window_pointer(ncclWindow_t window, size_t offset, int lsa_rank);
 __attribute__((pure)) char* local_pointer(ncclWindow_t window, size_t offset);

@@ -5,6 +5,10 @@
 
 #include "calls.h"
 
+#define __CUDA_FP16_TYPES_EXIST__
+#define __CUDA_BF16_TYPES_EXIST__
+#define __CUDA_FP8_TYPES_EXIST__
+
 // Inlined even in host code, so that a report can name the caller's line.
 #define CUCO_SIM_INLINE inline __attribute__((always_inline))
 
@@ -66,8 +70,18 @@ template <Type Format> struct Narrow {
   Narrow operator-() const { return -float(*this); }
 };
 
+template <Type Format> struct alignas(4) RawPair {
+  unsigned short x, y;
+};
+
 template <Type Format> struct alignas(4) Pair {
   Narrow<Format> x, y;
+
+  Pair() = default;
+  constexpr Pair(Narrow<Format> x, Narrow<Format> y) : x(x), y(y) {}
+  constexpr Pair(RawPair<Format> raw) : x(Raw<Format>{raw.x}), y(Raw<Format>{raw.y}) {}
+  operator RawPair<Format>() const { return {x.__x, y.__x}; }
+  bool operator==(Pair other) const { return x == other.x && y == other.y; }
   Pair operator-() const { return {-x, -y}; }
 };
 
@@ -133,6 +147,8 @@ using __half_raw = cuco_sim::Raw<cuco_sim::Type::f16>;
 using __nv_bfloat16 = cuco_sim::Narrow<cuco_sim::Type::bf16>;
 using __nv_bfloat162 = cuco_sim::Pair<cuco_sim::Type::bf16>;
 using __nv_bfloat16_raw = cuco_sim::Raw<cuco_sim::Type::bf16>;
+using __half2_raw = cuco_sim::RawPair<cuco_sim::Type::f16>;
+using __nv_bfloat162_raw = cuco_sim::RawPair<cuco_sim::Type::bf16>;
 using __nv_fp8_e4m3 = cuco_sim::Narrow<cuco_sim::Type::e4m3>;
 using __nv_fp8_e5m2 = cuco_sim::Narrow<cuco_sim::Type::e5m2>;
 using __nv_fp8x2_e4m3 = cuco_sim::Packed<cuco_sim::Type::e4m3, unsigned short, float2>;
@@ -142,6 +158,10 @@ using __nv_fp8x4_e5m2 = cuco_sim::Packed<cuco_sim::Type::e5m2, unsigned, float4>
 using __nv_fp8_storage_t = unsigned char;
 using __nv_fp8x2_storage_t = unsigned short;
 using __nv_fp8x4_storage_t = unsigned;
+using __nv_half = __half;
+using __nv_half2 = __half2;
+using nv_half = __half;
+using nv_half2 = __half2;
 using half = __half;
 using half2 = __half2;
 using nv_bfloat16 = __nv_bfloat16;

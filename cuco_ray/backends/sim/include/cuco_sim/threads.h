@@ -3,7 +3,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "intrinsics.h"
+#include "halves.h"
 
 #define __CUDACC__ 1
 #define __NVCC__ 1
