@@ -122,8 +122,8 @@ void check_launch(cuco_sim::Launch& how, const void* kernel) {
          "a launch fails: it asks for %zu bytes of dynamic shared memory. More than 48 KiB needs "
          "cudaFuncAttributeMaxDynamicSharedMemorySize, and 227 KiB is the most",
          how.shared_bytes);
-  const size_t total = allowed > kDefaultShared ? kSmShared - kReservedShared : kDefaultShared;
-  how.static_shared_limit = std::min(kDefaultShared, total - how.shared_bytes);
+  const bool opted_in = !kernel || !how.shared_bytes || self->rank->shared_limits[kernel];
+  how.static_shared_limit = (opted_in ? kSmShared - kReservedShared : kDefaultShared) - how.shared_bytes;
   const uint64_t resident = room({}, volume(how.block), how.shared_bytes) * self->rank->sms.size();
   if (how.cooperative && volume(how.grid) > resident)
     fail("crash", "a cooperative launch fails: it has %lu blocks, and %lu can be resident", volume(how.grid), resident);

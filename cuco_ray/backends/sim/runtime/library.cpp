@@ -75,8 +75,8 @@ void check_static_size(const Block& block) {
   const cuco_sim::Launch& how = block.grid->how;
   if (bytes > how.static_shared_limit)
     fail("crash",
-         "it has %zu bytes or more of __shared__ variables and %zu of dynamic shared memory. The first may be 48 KiB at "
-         "most; so may their sum, or 227 KiB with cudaFuncAttributeMaxDynamicSharedMemorySize",
+         "it has %zu bytes or more of __shared__ variables and %zu of dynamic shared memory. Their sum may be 48 KiB, "
+         "or 227 KiB with cudaFuncAttributeMaxDynamicSharedMemorySize",
          bytes, how.shared_bytes);
 }
 

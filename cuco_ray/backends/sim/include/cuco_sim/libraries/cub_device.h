@@ -19,7 +19,7 @@ CUCO_SIM_INLINE cudaError_t run(void* storage, size_t& bytes, double traffic, cu
     memset(storage, ++*static_cast<char*>(storage), needed);  // so that two streams cannot share it
     work();
   };
-  using All = decltype(all);
+  using All = std::remove_const_t<decltype(all)>;
   cuco_sim::enqueue_work("a call of CUB", stream, traffic, new All(all), [](void* self) { (*static_cast<All*>(self))(); },
                          [](void* self) { delete static_cast<All*>(self); });
   return cudaSuccess;
