@@ -1,5 +1,6 @@
 """The PTX instructions that the simulator runs, and what to write in place of the others."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -73,6 +74,7 @@ INSTRUCTIONS = {
     "cp.async.bulk.commit_group": Instruction("commit", (0,)),
     "cp.async.bulk.wait_group": Instruction("wait", (1,), "read"),
     "st.async": Instruction("store_later", (3,), f"weak cluster v[24] {_BULK}"),
+    "red.async": Instruction("store_later", (3,), f"relaxed cluster {_BULK} {_UPDATE}"),
     "mbarrier.init": Instruction("mbarrier_init", (2,), _SHARED),
     "mbarrier.inval": Instruction("mbarrier_invalidate", (1,), _SHARED),
     "mbarrier.expect_tx": Instruction("mbarrier_expect", (2,), _MBARRIER),
@@ -133,13 +135,15 @@ _INSTEAD = {
 }
 
 
+@functools.cache
 def look_up(opcode: str) -> Instruction:
-    words = opcode.split(".")
-    for length in range(len(words), 0, -1):
-        if instruction := INSTRUCTIONS.get(".".join(words[:length])):
-            allowed = "|".join([_TYPES, *instruction.modifiers.split()])
-            if all(re.fullmatch(allowed, word) for word in words[length:]):
+    """The words after the first may come in any order."""
+    first, *words = opcode.split(".")
+    for name, instruction in INSTRUCTIONS.items():
+        head, *needed = name.split(".")
+        if head == first and set(needed) <= set(words):
+            allowed = "|".join([_TYPES, *needed, *instruction.modifiers.split()])
+            if all(re.fullmatch(allowed, word) for word in words):
                 return instruction
-            break
     instead = next((text for start, text in _INSTEAD.items() if re.match(start, opcode)), "plain CUDA C++")
     raise Untranslatable(f"the PTX instruction {opcode}. Replace it with {instead}")

@@ -200,7 +200,10 @@ bool compare(const Form& form, uint64_t a, uint64_t b, bool other) {
   const std::partial_ordering order =
       kind.family == 'f' ? flushed(form, kind, kind.number(a)) <=> flushed(form, kind, kind.number(b))
                          : std::partial_ordering(whole(kind, a) <=> whole(kind, b));
-  const std::string_view test = form.words[1], base = test.substr(0, 2);
+  const std::string_view test = *std::find_if(form.words.begin() + 1, form.words.end() - 1, [](std::string_view word) {
+    return word != "ftz" && !find_calculation(word);
+  });
+  const std::string_view base = test.substr(0, 2);
   const bool holds = order == std::partial_ordering::unordered ? test == "nan" || test.back() == 'u'
                      : base == "eq"                            ? order == 0
                      : base == "ne"                            ? order != 0

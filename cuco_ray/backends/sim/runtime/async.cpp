@@ -223,7 +223,7 @@ void cuco_sim::ptx::copy(Call call) {
   ENTER();
   const Form& form = form_of(call);
   const size_t bytes = call.values[2], read = call.count > 3 ? uint32_t(call.values[3]) : bytes;
-  const bool uncached = form.words[2] == "cg";
+  const bool uncached = form.has("cg");
   if (read > bytes || (bytes != 16 && (uncached || (bytes != 4 && bytes != 8))))
     fail("crash", "%s cannot copy %zu of %zu bytes: .ca copies 4, 8 or 16, and .cg 16", form.opcode, read, bytes);
   char* to = find_shared(call.values[0], false).data;

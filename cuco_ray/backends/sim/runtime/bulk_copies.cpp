@@ -1,4 +1,4 @@
-// cp.async.bulk and its reductions, and st.async.
+// cp.async.bulk and its reductions, st.async and red.async.
 #include "async.h"
 
 namespace sim {
@@ -88,5 +88,6 @@ void cuco_sim::ptx::store_later(Call call) {
   const AsyncPtr store = bulk_load(to);
   for (int i = 0; i < form.vector; ++i) store->data.append(reinterpret_cast<char*>(&call.values[1 + i]), form.kind().bytes());
   store->to = {{to.data, form.bytes()}};
+  if (form.calculation) store->reduction = &form, store->kind = &form.kind();
   issue_load(form, *store, to, find_shared(call.values[call.count - 1]), 0);
 }

@@ -160,7 +160,7 @@ void cuco_sim::ptx::mbarrier_arrive(Call call) {
   barrier.last_arrival = std::max(barrier.last_arrival, self->time);
   call.values[0] = barrier.phase;
   if (with_bytes) expect(barrier, operand);
-  if (form.words[1] == "arrive_drop") barrier.expected -= count;
+  if (form.has("arrive_drop")) barrier.expected -= count;
   barrier.pending -= count;
   changed_state(barrier);
 }
@@ -191,7 +191,7 @@ void cuco_sim::ptx::mbarrier_wait(Call call) {
   if (!over()) land_copies(*barrier);
   bool done = over();
   if (!done) {
-    done = sleep_on(*barrier, place.data, form.words[1] == "try_wait" ? 16 : 0.02, thread.misses++);
+    done = sleep_on(*barrier, place.data, form.has("try_wait") ? 16 : 0.02, thread.misses++);
     barrier = &barrier_at(place);
   }
   if (done) {

@@ -77,11 +77,12 @@ void cuco_sim::ptx::warp_barrier(Call call) {
 // result, whether it is another lane's, value, lane or distance, the segments' mask and last lane, the lanes
 void cuco_sim::ptx::warp_shuffle(Call call) {
   ENTER();
-  const std::string_view way = form_of(call).words[2];
+  const Form& form = form_of(call);
+  const bool up = form.has("up");
   const int own = lane(), step = call.values[3] & 31, segment = call.values[4] >> 8 & 31;
   const int first = own & segment, bound = first | (call.values[4] & 31 & ~segment);
-  const int source = way == "up" ? own - step : way == "down" ? own + step : way == "bfly" ? own ^ step : first | (step & ~segment);
-  const bool inside = way == "up" ? source >= bound : source <= bound;
+  const int source = up ? own - step : form.has("down") ? own + step : form.has("bfly") ? own ^ step : first | (step & ~segment);
+  const bool inside = up ? source >= bound : source <= bound;
   const Lanes lanes(call.values[5], call.values[2]);
   call.values[0] = inside && lanes.present >> source & 1 ? lanes.values[source] : call.values[2];
   call.values[1] = inside;
