@@ -11,7 +11,7 @@ from cuco_ray.backends.cuda import toolchain
 from cuco_ray.config import Config
 
 REFUSED_BY_NVCC = [
-    ('long wide; asm volatile("mov.u32 %0, 1;" : "=r"(wide));', "does not match its constraint"),
+    ('float one; asm volatile("mov.b32 %0, 1;" : "=r"(one));', "does not match its constraint"),
     ('asm volatile("fence.acq_rel.galaxy;");', "fence.acq_rel.galaxy"),
     ("__shared__ volatile char big[240 << 10]; big[threadIdx.x] = 1;", "227 KiB"),
 ]

@@ -71,7 +71,7 @@ WORDS += [".reg .pred p;", ".reg .b128 p;", "mov.b64", "mov.u32", "add.f32", "cp
 def test_any_template_becomes_one_line_with_no_assembly(template):
     translated = translate(f'"{template};" : "+r"(d[0]) : "l"(p)', 0)
     assert "\n" not in translated
-    assert translated.startswith(("do {", "::cuco_sim::unsupported(")) or translated == 'asm volatile("" ::: "memory")'
+    assert translated.startswith(("do {", "::cuco_sim::unsupported("))
 
 
 def test_the_summary_for_prompts_names_every_family():

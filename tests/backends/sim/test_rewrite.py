@@ -33,7 +33,6 @@ def test_a_launch_takes_its_whole_callee(before, callee):
     [
         '// k<<<1, 1>>>();\nputs("k<<<1, 1>>>() asm(x)");',
         "friend S& operator<<<vector<T>>>(S&, T);",
-        'asm volatile("" ::: "memory");',
         '# 1 "/usr/include/stdio.h" 1 3 4\nint scanf(const char*, ...) __asm__("__isoc99_scanf");',
     ],
 )

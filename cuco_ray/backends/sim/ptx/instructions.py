@@ -45,7 +45,7 @@ INSTRUCTIONS = {
     **_calculations("shf", 3, "l r wrap clamp"),
     **_calculations("lop3 bfi", 4),
     "setp": Instruction("calculate", (3, 4), "(?:eq|ne|lt|le|gt|ge)u? lo ls hi hs num nan and or xor ftz", 1),
-    "cvt": Instruction("calculate", (2, 3), f"{_ROUNDING} r[nzmp]i rna satfinite relu", 1),
+    "cvt": Instruction("calculate", (2, 3, 4), f"{_ROUNDING} pack r[nzmp]i rna satfinite relu", 1),
     "mov": Instruction("move", (2,), "b128", 1),
     "bra": Instruction("branch", (1,), "uni"),
     "ld": Instruction("load", (2,), f"{_MEMORY} {_CACHE} volatile mmio const local nc c[agsv] lu b128", 1),

@@ -21,7 +21,6 @@ from cuco_ray.backends.sim.ptx.syntax import (
 )
 
 _PTX = "::cuco_sim::ptx::"
-_BYTES = {"h": 2, "r": 4, "f": 4, "l": 8, "d": 8, "n": 0}
 _SINK = "cuco_sink"
 _INTEGER = r"(?:0[xX][\da-fA-F]+|0[bB][01]+|\d+)U?"
 
@@ -42,20 +41,22 @@ class _Translation:
         self._locals = {_SINK}
 
     def of(self, pieces: list[Label | Statement]) -> str:
-        if not pieces:
-            return 'asm volatile("" ::: "memory")'
         body = [self._piece(piece) for piece in pieces]
         may_skip = any(isinstance(piece, Statement) and piece.guard for piece in pieces)
         before, after = [f"uint64_t {name} = 0;" for name in sorted(self._locals)], []
         for index in sorted(self._used):
             binding = self._bindings[index]
-            value, size = binding.expression, _BYTES[binding.constraint]
+            value, constraint = binding.expression, f"'{binding.constraint}'"
             if binding.mode:
                 before.append(f"auto& cuco_out{index} = {value};")
-                after.append(f"{_PTX}assign<{size}>(cuco_out{index}, cuco_{index});")
+                after.append(f"{_PTX}assign<{constraint}>(cuco_out{index}, cuco_{index});")
                 value = f"(cuco_out{index})"
-            first = "0" if binding.mode == "=" and not may_skip else f"{_PTX}bits<{size}>({value})"
+            first = "0" if binding.mode == "=" and not may_skip else f"{_PTX}bits<{constraint}>({value})"
             before.append(f"uint64_t cuco_{index} = {first};")
+        # An operand that no instruction needs, as a prefetch's, may still have an effect.
+        unused = (binding for i, binding in enumerate(self._bindings) if i not in self._used and not binding.mode)
+        before += [f"(void){binding.expression};" for binding in unused]
+        body = body or ['asm volatile("" ::: "memory");']
         return f"do {{ {' '.join([*before, *body, *after])} }} while (0)"
 
     def _piece(self, piece: Label | Statement) -> str:

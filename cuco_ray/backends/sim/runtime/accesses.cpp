@@ -125,7 +125,8 @@ void cuco_sim::ptx::multimem_reduce(Call call) {
   for (int i = 0; i < form.vector; ++i) {
     uint64_t total = each[0].element(kind, i);
     if (!form.has("acc::f32")) {
-      for (int member = 1; member < members; ++member) total = sim::calculate(form, kind, total, each[member].element(kind, i));
+      for (int member = 1; member < members; ++member)
+        total = sim::calculate(form, kind, total, each[member].element(kind, i));
     } else {
       total = 0;
       for (int shift = 0; shift < kind.lanes * kind.bits; shift += kind.bits) {

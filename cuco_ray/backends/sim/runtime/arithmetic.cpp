@@ -11,7 +11,7 @@ using Wide = __int128;
 struct Integers {
   const Form& form;
   int bits;
-  Wide a, b;          // as the type reads them
+  Wide a, b;         // as the type reads them
   uint64_t word[4];  // all operands, as given
 
   Wide product() const { return Wide(__uint128_t(a) * b) >> (form.high ? bits : 0); }
@@ -56,8 +56,8 @@ Wide truth_table(const Integers& x) {
   uint64_t result = 0;
   for (int row = 0; row < 8; ++row)
     if (x.word[3] >> row & 1)
-      result |= (row & 4 ? x.word[0] : ~x.word[0]) & (row & 2 ? x.word[1] : ~x.word[1]) &
-                (row & 1 ? x.word[2] : ~x.word[2]);
+      result |=
+          (row & 4 ? x.word[0] : ~x.word[0]) & (row & 2 ? x.word[1] : ~x.word[1]) & (row & 1 ? x.word[2] : ~x.word[2]);
   return result;
 }
 
@@ -177,7 +177,8 @@ uint64_t float_result(const Form& form, const Kind& kind, double value) {
 uint64_t convert_lane(const Form& form, const Kind& to, const Kind& from, uint64_t word) {
   if (to.family != 'f' && from.family != 'f')
     return to.extended(form.sat ? clamped(to, whole(from, word)) : whole(from, word));
-  double value = from.type == Type::f32 && from.family == 'f' ? flushed(form, from, from.number(word)) : from.number(word);
+  double value =
+      from.type == Type::f32 && from.family == 'f' ? flushed(form, from, from.number(word)) : from.number(word);
   if (form.integral) {
     const double choices[] = {nearbyint(value), trunc(value), floor(value), ceil(value)};
     value = choices[int(form.rounding)];
@@ -187,8 +188,12 @@ uint64_t convert_lane(const Form& form, const Kind& to, const Kind& from, uint64
 }
 
 // Of two floats that make a pair, the first goes to the upper half.
-uint64_t convert(const Form& form, uint64_t a, uint64_t b) {
+uint64_t convert(const Form& form, uint64_t a, uint64_t b, uint64_t c) {
   const Kind &to = form.kind(0), &from = form.kind(1);
+  if (form.has("pack")) {
+    const auto part = [&](uint64_t word) { return convert_lane(form, to, from, word) & low_bits(to.bits); };
+    return (c << to.bits | part(a)) << to.bits | part(b);
+  }
   if (to.lanes == 1) return convert_lane(form, to, from, a);
   const uint64_t upper = from.lanes == 2 ? a >> from.bits : a, lower = from.lanes == 2 ? a : b;
   return convert_lane(form, to, from, upper) << to.bits | convert_lane(form, to, from, lower);
@@ -197,9 +202,9 @@ uint64_t convert(const Form& form, uint64_t a, uint64_t b) {
 bool compare(const Form& form, uint64_t a, uint64_t b, bool other) {
   const Kind& kind = form.kind();
   if (kind.lanes > 1) malformed(form);
-  const std::partial_ordering order =
-      kind.family == 'f' ? flushed(form, kind, kind.number(a)) <=> flushed(form, kind, kind.number(b))
-                         : std::partial_ordering(whole(kind, a) <=> whole(kind, b));
+  const std::partial_ordering order = kind.family == 'f'
+                                          ? flushed(form, kind, kind.number(a)) <=> flushed(form, kind, kind.number(b))
+                                          : std::partial_ordering(whole(kind, a) <=> whole(kind, b));
   const std::string_view test = *std::find_if(form.words.begin() + 1, form.words.end() - 1, [](std::string_view word) {
     return word != "ftz" && !find_calculation(word);
   });
@@ -235,7 +240,9 @@ uint64_t Kind::extended(uint64_t word) const {
   return family == 's' ? int64_t(word << (64 - bits)) >> (64 - bits) : word & low_bits(bits);
 }
 
-double Kind::number(uint64_t word) const { return family == 'f' ? load_number(type, &word) : double(whole(*this, word)); }
+double Kind::number(uint64_t word) const {
+  return family == 'f' ? load_number(type, &word) : double(whole(*this, word));
+}
 
 const Calculation* find_calculation(std::string_view name) {
   for (const Calculation& calculation : kCalculations)
@@ -252,7 +259,9 @@ Shortcut find_shortcut(std::string_view opcode) {
     };
   if (opcode == "cvt.rn.bf16x2.f32")
     return [](uint64_t a, uint64_t b) -> uint64_t {
-      const auto half = [](uint32_t word) { return word << 1 > 0xFF000000 ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16; };
+      const auto half = [](uint32_t word) {
+        return word << 1 > 0xFF000000 ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+      };
       return half(a) << 16 | half(b);
     };
   return nullptr;
@@ -280,7 +289,7 @@ uint64_t cuco_sim::ptx::calculate(const char* opcode, uint64_t a, uint64_t b, ui
   const Form& form = form_of(opcode);
   if (form.shortcut) return form.shortcut(a, b);
   const std::string_view name = form.words[0];
-  if (name == "cvt") return convert(form, a, b);
+  if (name == "cvt") return convert(form, a, b, c);
   if (name == "selp") return c ? a : b;
   if (name == "setp") return compare(form, a, b, c);
   return sim::calculate(form, form.kind(), a, b, c, d);

@@ -52,7 +52,8 @@ void read_sources(Async& operation, Key owner) {
   });
   // Swizzling swaps pieces of 16 bytes, so it is its own inverse.
   for (uint32_t at = 0; operation.swizzle && at < operation.data.size(); at += 16)
-    if (const uint32_t other = swizzled(operation.swizzled_at + at, operation.swizzle) - operation.swizzled_at; other > at)
+    if (const uint32_t other = swizzled(operation.swizzled_at + at, operation.swizzle) - operation.swizzled_at;
+        other > at)
       std::swap_ranges(&operation.data[at], &operation.data[at + 16], &operation.data[other]);
 }
 
@@ -146,7 +147,8 @@ void check_proxy(const Async& operation) {
     fail("race",
          "%s reads %s, which an ordinary store has written (%s, at @%x@), with no proxy fence between them. Add "
          "fence.proxy.async%s after the stores, before the barrier or after the wait that follows them",
-         operation.engine.name, describe(at).c_str(), describe(writer).c_str(), site, shared ? ".shared::cta" : ".global");
+         operation.engine.name, describe(at).c_str(), describe(writer).c_str(), site,
+         shared ? ".shared::cta" : ".global");
   };
   for (const Range& range : operation.from)
     if ((at = range.data)) each_last_write(range.data, range.bytes, check);
@@ -168,8 +170,9 @@ void carry_out(Async& operation, Key owner) {
 
 void Batches::wait(size_t batches_left, bool only_reads) {
   charge();
-  const auto end = std::find_if(open.begin(), open.end(),
-                                [&](const AsyncPtr& operation) { return operation->batch + batches_left >= committed; });
+  const auto end = std::find_if(open.begin(), open.end(), [&](const AsyncPtr& operation) {
+    return operation->batch + batches_left >= committed;
+  });
   for (auto next = open.begin(); next != end; ++next) {
     Async& operation = **next;
     if (only_reads) {
@@ -198,7 +201,8 @@ void end_block_async() {
   for (const Batches& products : state->products)
     if (!products.open.empty()) {
       self->site = products.open[0]->site;
-      fail("race", "a wgmma is never waited for: its sums are ready only after wgmma.commit_group and wgmma.wait_group");
+      fail("race",
+           "a wgmma is never waited for: its sums are ready only after wgmma.commit_group and wgmma.wait_group");
     }
   ++state->abandoned.committed;
   state->abandoned.wait(0);

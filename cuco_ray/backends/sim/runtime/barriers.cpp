@@ -184,9 +184,11 @@ int cuco_sim::lane() { return sim::self->index % 32; }
 // Lines tell barriers apart, and not addresses: the compiler may copy a call.
 int cuco_sim::sync_block(int vote, int line) {
   ENTER();
-  if (const int other = line && self->block ? std::exchange(warp_of(*self).barrier_line, line) : 0; other && other != line) {
+  if (const int other = line && self->block ? std::exchange(warp_of(*self).barrier_line, line) : 0;
+      other && other != line) {
     const auto& waiting = self->block->barriers[0].waiting;
-    const auto lane = std::find_if(waiting.rbegin(), waiting.rend(), [](Actor* thread) { return same(kWarp, thread->key, self->key); });
+    const auto lane = std::find_if(waiting.rbegin(), waiting.rend(),
+                                   [](Actor* thread) { return same(kWarp, thread->key, self->key); });
     fail("hang",
          "the lanes of a warp reach different block barriers; another lane waits at @%x@. All must reach the same one, "
          "so a loop around it needs the same number of turns in every thread",

@@ -49,8 +49,8 @@ Matrix batch_of(const GemmOperand& operand, int batch, bool listed) {
   const Type type = type_from(operand.type);
   const char* const* list = static_cast<const char* const*>(operand.data);
   if (listed) access(list + batch, sizeof *list, kUncached);
-  return {listed ? list[batch] : static_cast<const char*>(operand.data) + batch * operand.batch_stride * size_of(type), type,
-          operand.by_rows ? operand.leading : 1, operand.by_rows ? 1 : operand.leading};
+  return {listed ? list[batch] : static_cast<const char*>(operand.data) + batch * operand.batch_stride * size_of(type),
+          type, operand.by_rows ? operand.leading : 1, operand.by_rows ? 1 : operand.leading};
 }
 
 double activated(const Gemm& gemm, double x) {
@@ -89,7 +89,9 @@ void run_batch(const Gemm& gemm, int batch, double alpha, double beta) {
 }
 
 void check_sizes(const Gemm& gemm) {
-  const auto fits = [](const GemmOperand& x) { return std::min(x.rows, x.cols) >= 0 && x.leading >= (x.by_rows ? x.cols : x.rows); };
+  const auto fits = [](const GemmOperand& x) {
+    return std::min(x.rows, x.cols) >= 0 && x.leading >= (x.by_rows ? x.cols : x.rows);
+  };
   const auto &a = gemm.a, &b = gemm.b, &d = gemm.d;
   if (!fits(a) || !fits(b) || !fits(d) || a.cols != b.rows || a.rows != d.rows || b.cols != d.cols)
     fail("crash",
@@ -113,11 +115,13 @@ void cuco_sim::enqueue_gemm(cudaStream_t stream, const Gemm& gemm) {
   check_sizes(gemm);
   const Type scalars = type_from(gemm.scalars);
   const bool on_device = is_device_memory(gemm.alpha);
-  const double alpha = on_device ? 0 : load_number(scalars, gemm.alpha), beta = on_device ? 0 : load_number(scalars, gemm.beta);
+  const double alpha = on_device ? 0 : load_number(scalars, gemm.alpha),
+               beta = on_device ? 0 : load_number(scalars, gemm.beta);
   sim::submit(stream, "a cuBLAS GEMM", 2 * machine.host_launch, [=] {
     pause(machine.launch_gap);
     for (int batch = 0; batch < gemm.batches && !mode.scouting; ++batch)
-      run_batch(gemm, batch, on_device ? read_number(scalars, gemm.alpha) : alpha, on_device ? read_number(scalars, gemm.beta) : beta);
+      run_batch(gemm, batch, on_device ? read_number(scalars, gemm.alpha) : alpha,
+                on_device ? read_number(scalars, gemm.beta) : beta);
     const auto bytes = [](const GemmOperand& x) { return double(x.rows) * x.cols * size_of(type_from(x.type)); };
     charge_library(gemm.batches * (bytes(gemm.a) + bytes(gemm.b) + bytes(gemm.d)));
   });
@@ -160,8 +164,14 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                           cublasGemmAlgo_t) {
   ENTER();
   const GemmOperand result{c, c_type, m, n, ldc, false, stride_c};
-  cuco_sim::enqueue_gemm(handle->stream, {{a, a_type, m, k, lda, op_a != 0, stride_a}, {b, b_type, k, n, ldb, op_b != 0, stride_b},
-                                          result, result, batches, scalars_of(compute), alpha, beta});
+  cuco_sim::enqueue_gemm(handle->stream, {{a, a_type, m, k, lda, op_a != 0, stride_a},
+                                          {b, b_type, k, n, ldb, op_b != 0, stride_b},
+                                          result,
+                                          result,
+                                          batches,
+                                          scalars_of(compute),
+                                          alpha,
+                                          beta});
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -172,7 +182,14 @@ cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t op_a
                                    cublasGemmAlgo_t) {
   ENTER();
   const GemmOperand result{c, c_type, m, n, ldc};
-  cuco_sim::enqueue_gemm(handle->stream, {{a, a_type, m, k, lda, op_a != 0}, {b, b_type, k, n, ldb, op_b != 0}, result, result,
-                                          batches, scalars_of(compute), alpha, beta, true});
+  cuco_sim::enqueue_gemm(handle->stream, {{a, a_type, m, k, lda, op_a != 0},
+                                          {b, b_type, k, n, ldb, op_b != 0},
+                                          result,
+                                          result,
+                                          batches,
+                                          scalars_of(compute),
+                                          alpha,
+                                          beta,
+                                          true});
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -4,15 +4,17 @@
 namespace sim {
 namespace {
 
-constexpr Engine kLoad{"a bulk load",
-                       "A bulk load lasts from its issue until its mbarrier's phase has been waited for. Issue it only "
-                       "once its source is ready and all readers of its target are done, and leave both alone until then.",
-                       kUncached};
-constexpr Engine kStore{"a bulk store",
-                        "A bulk store lasts from its issue to the wait for its group. Its source is free after "
-                        "cp.async.bulk.wait_group.read. Its data has arrived only after cp.async.bulk.wait_group without "
-                        ".read, which must come before the barrier or signal that publishes it.",
-                        kUncached};
+constexpr Engine kLoad{
+    "a bulk load",
+    "A bulk load lasts from its issue until its mbarrier's phase has been waited for. Issue it only "
+    "once its source is ready and all readers of its target are done, and leave both alone until then.",
+    kUncached};
+constexpr Engine kStore{
+    "a bulk store",
+    "A bulk store lasts from its issue to the wait for its group. Its source is free after "
+    "cp.async.bulk.wait_group.read. Its data has arrived only after cp.async.bulk.wait_group without "
+    ".read, which must come before the barrier or signal that publishes it.",
+    kUncached};
 
 char* in_block(Block& block, const Shared& place) { return find_shared(cluster_rank(block) << 24 | place.offset).data; }
 
@@ -66,7 +68,8 @@ void cuco_sim::ptx::bulk_copy(Call call) {
   if (call.count != (form.to_global ? 3 : 4 + form.has("multicast::cluster"))) malformed(form);
   const bool from_global = !form.to_global && form.has("global");
   char* from = from_global ? reinterpret_cast<char*>(values[1]) : find_shared(values[1], false).data;
-  const Shared to = form.to_global ? Shared{nullptr, reinterpret_cast<char*>(values[0])} : find_shared(values[0], form.in_cluster);
+  const Shared to =
+      form.to_global ? Shared{nullptr, reinterpret_cast<char*>(values[0])} : find_shared(values[0], form.in_cluster);
   check_alignment(form, from, 16), check_alignment(form, to.data, 16);
   if (!from || !to.data) fail("crash", "%s is given a null pointer", form.opcode);
 
@@ -86,7 +89,8 @@ void cuco_sim::ptx::store_later(Call call) {
   const Shared to = find_shared(call.values[0]);
   check_alignment(form, to.data, form.bytes());
   const AsyncPtr store = bulk_load(to);
-  for (int i = 0; i < form.vector; ++i) store->data.append(reinterpret_cast<char*>(&call.values[1 + i]), form.kind().bytes());
+  for (int i = 0; i < form.vector; ++i)
+    store->data.append(reinterpret_cast<char*>(&call.values[1 + i]), form.kind().bytes());
   store->to = {{to.data, form.bytes()}};
   if (form.calculation) store->reduction = &form, store->kind = &form.kind();
   issue_load(form, *store, to, find_shared(call.values[call.count - 1]), 0);

@@ -55,8 +55,10 @@ Block& cluster_member(unsigned rank) {
   if (rank >= size) fail("out of bounds", "it addresses block %u of a cluster of %u", rank, size);
   Block* member = size == 1 ? self->block : resident_member(rank);
   if (!member)
-    fail("race", "it addresses block %u of its cluster, which has not started or has ended. Put a cluster barrier before "
-                 "the first access to another block, and after the last", rank);
+    fail("race",
+         "it addresses block %u of its cluster, which has not started or has ended. Put a cluster barrier before "
+         "the first access to another block, and after the last",
+         rank);
   return *member;
 }
 
@@ -81,7 +83,8 @@ void leave_cluster() {
 void check_cluster(const cuco_sim::Launch& how) {
   const dim3 size = how.cluster;
   if (!volume(size) || volume(size) > 16 || how.grid.x % size.x || how.grid.y % size.y || how.grid.z % size.z)
-    fail("crash", "a launch fails: clusters of (%u, %u, %u) blocks must divide the grid of (%u, %u, %u), and have at most 16",
+    fail("crash",
+         "a launch fails: clusters of (%u, %u, %u) blocks must divide the grid of (%u, %u, %u), and have at most 16",
          size.x, size.y, size.z, how.grid.x, how.grid.y, how.grid.z);
 }
 

@@ -60,7 +60,8 @@ bool is_pairwise(const Request& call) { return call.kind == Pattern::send || cal
 
 size_t bytes_sent(const Request& call, int rank) {
   const bool root = rank == call.peer;
-  if (call.kind == Pattern::receive || (!root && (call.kind == Pattern::broadcast || call.kind == Pattern::scatter))) return 0;
+  if (call.kind == Pattern::receive || (!root && (call.kind == Pattern::broadcast || call.kind == Pattern::scatter)))
+    return 0;
   const bool for_each_rank =
       call.kind == Pattern::all_to_all || call.kind == Pattern::reduce_scatter || call.kind == Pattern::scatter;
   return bytes_of(call) * (for_each_rank ? ranks.size() : 1);
@@ -136,7 +137,7 @@ std::shared_ptr<Meeting> arrive(const Request& call) {
   Communicator& comm = communicators[rank];
   const auto key = call.kind == Pattern::send      ? std::tuple(rank, call.peer, comm.sends[call.peer]++)
                    : call.kind == Pattern::receive ? std::tuple(call.peer, rank, comm.receives[call.peer]++)
-                                                : std::tuple(-1, -1, comm.collectives++);
+                                                   : std::tuple(-1, -1, comm.collectives++);
   std::shared_ptr<Meeting> meeting = meetings[key].lock();
   if (!meeting) meetings[key] = meeting = std::make_shared<Meeting>();
   self->site = call.site;
@@ -227,7 +228,7 @@ ncclResult_t ncclGroupEnd() {
 #define COLLECTIVE(name, kind, op, root, ...)                                                              \
   ncclResult_t name(const void* from, void* to, size_t count, ncclDataType_t type, __VA_ARGS__ ncclComm_t, \
                     cudaStream_t stream) {                                                                 \
-    return ENTER(), enqueue({#name, Pattern::kind, from, to, count, type, op, root, stream});                 \
+    return ENTER(), enqueue({#name, Pattern::kind, from, to, count, type, op, root, stream});              \
   }
 COLLECTIVE(ncclAllGather, all_gather, ncclSum, 0)
 COLLECTIVE(ncclAlltoAll, all_to_all, ncclSum, 0)

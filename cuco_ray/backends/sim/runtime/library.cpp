@@ -89,7 +89,8 @@ char* shared_variable(Block& block, size_t variable) {
 
   const bool dynamic = variable == kDynamicShared;
   std::vector<Allocation*>& spare = spare_shared[{self->rank->index, variable}];
-  if (spare.empty() && dynamic) spare.push_back(allocate(*self->rank, Space::shared, kDynamicCapacity, "dynamic shared memory"));
+  if (spare.empty() && dynamic)
+    spare.push_back(allocate(*self->rank, Space::shared, kDynamicCapacity, "dynamic shared memory"));
   if (spare.empty()) {
     const Symbol& symbol = shared_variables[variable];
     spare.push_back(allocate(*self->rank, Space::shared, symbol.bytes, "__shared__ " + symbol.name));

@@ -73,8 +73,10 @@ bool sleep_on(Mbarrier& barrier, const char* at, double least, int misses) {
   static std::set<std::string> texts;  // a report may need one after the barrier has changed
   const char* awaited = "an mbarrier";
   if (misses > 3)
-    awaited = texts.insert(format("phase %lu of the mbarrier at %s, which lacks %ld of %ld arrivals and %ld bytes", barrier.phase,
-                             describe(at).c_str(), barrier.pending, barrier.expected, barrier.bytes)).first->c_str();
+    awaited = texts
+                  .insert(format("phase %lu of the mbarrier at %s, which lacks %ld of %ld arrivals and %ld bytes",
+                                 barrier.phase, describe(at).c_str(), barrier.pending, barrier.expected, barrier.bytes))
+                  .first->c_str();
   if (barrier.waiters.size() == barrier.waiters.capacity())
     std::erase_if(barrier.waiters, [](const auto& waiter) { return waiter.first->ticket != waiter.second; });
   charge();
@@ -101,8 +103,9 @@ void check_mbarriers_at_end() {
     for (const Mbarrier::Completion& left : barrier.in_flight)
       if (left.bytes) {
         self->site = left.operations[0]->site;
-        fail("race", "a bulk load is in flight when its block ends, and would write another block's shared memory. "
-                     "Wait for every load that is issued, on a phase that expects all its bytes");
+        fail("race",
+             "a bulk load is in flight when its block ends, and would write another block's shared memory. "
+             "Wait for every load that is issued, on a phase that expects all its bytes");
       }
 }
 
@@ -113,11 +116,13 @@ void cuco_sim::ptx::mbarrier_init(Call call) {
   const Form& form = form_of(call);
   const Shared place = find_shared(call.values[0], false);
   const int64_t count = uint32_t(call.values[1]);
-  if (count < 1 || count > kMostCount) fail("crash", "mbarrier.init is given a count of %ld; it takes 1 to 2^20 - 1", count);
+  if (count < 1 || count > kMostCount)
+    fail("crash", "mbarrier.init is given a count of %ld; it takes 1 to 2^20 - 1", count);
   check_alignment(form, place.data, 8);
   access(place.data, 8, kWrite);
   memcpy(place.data, &count, 8);
-  made(self->block->async).barriers[place.data] = {self->block->key | kAsyncWarp | (place.offset / 8 % 254 + 1), count, count};
+  made(self->block->async).barriers[place.data] = {self->block->key | kAsyncWarp | (place.offset / 8 % 254 + 1), count,
+                                                   count};
 }
 
 void cuco_sim::ptx::mbarrier_invalidate(Call call) {
@@ -125,7 +130,8 @@ void cuco_sim::ptx::mbarrier_invalidate(Call call) {
   form_of(call);
   const Shared place = find_shared(call.values[0], false);
   for (const Mbarrier::Completion& left : barrier_at(place).in_flight)
-    if (left.bytes) fail("race", "it invalidates an mbarrier on which a bulk load, at @%x@, is in flight", left.operations[0]->site);
+    if (left.bytes)
+      fail("race", "it invalidates an mbarrier on which a bulk load, at @%x@, is in flight", left.operations[0]->site);
   access(place.data, 8, kWrite);
   memset(place.data, 0xFF, 8);
   self->block->async->barriers.erase(place.data);
@@ -150,8 +156,9 @@ void cuco_sim::ptx::mbarrier_arrive(Call call) {
   const bool with_bytes = form.has("expect_tx");
   const int64_t operand = call.count > 2 ? uint32_t(call.values[2]) : 1, count = with_bytes ? 1 : operand;
   if (count > barrier.pending)
-    fail("race", "it arrives on the mbarrier at %s, whose phase has all its %ld arrivals and lacks %ld bytes. Check the "
-                 "count of mbarrier.init, and wait for a phase before arriving on the next",
+    fail("race",
+         "it arrives on the mbarrier at %s, whose phase has all its %ld arrivals and lacks %ld bytes. Check the "
+         "count of mbarrier.init, and wait for a phase before arriving on the next",
          describe(place.data).c_str(), barrier.expected, barrier.bytes);
   if (form.has("cluster") && !form.has("relaxed")) release(cuda::memory_order_release, cuda::thread_scope_device);
   charge();
@@ -171,7 +178,8 @@ void cuco_sim::ptx::arrive_after_copies(Call call) {
   Mbarrier& barrier = barrier_at(find_shared(call.values[0], false));
   std::vector<AsyncPtr>& copies = made(self->async).copies.open;
   // A thread that never waits for its groups would keep its landed copies for ever.
-  const auto flying = std::find_if(copies.begin(), copies.end(), [](const AsyncPtr& copy) { return !copy->landed.key; });
+  const auto flying =
+      std::find_if(copies.begin(), copies.end(), [](const AsyncPtr& copy) { return !copy->landed.key; });
   if (flying - copies.begin() > 256) copies.erase(copies.begin(), flying - 256);
   barrier.gathered = join(barrier.gathered, knowledge());
   barrier.pending += !form.has("noinc"), ++barrier.late_arrivals;

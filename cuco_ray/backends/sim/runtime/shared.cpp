@@ -19,7 +19,8 @@ constexpr uint32_t kFirstOffset = 1024, kOffsets = 1 << 24;
 SharedLayout& layout_of(Grid& grid) {
   if (!grid.layout) {
     grid.layout = std::make_shared<SharedLayout>();
-    if (grid.how.shared_bytes) grid.layout->places.push_back({kDynamicShared, kFirstOffset, uint32_t(grid.how.shared_bytes)});
+    if (grid.how.shared_bytes)
+      grid.layout->places.push_back({kDynamicShared, kFirstOffset, uint32_t(grid.how.shared_bytes)});
   }
   return *grid.layout;
 }
@@ -31,7 +32,8 @@ uint32_t offset_of(Grid& grid, size_t variable, uint32_t bytes) {
   // A gap shows an index beyond a variable. wgmma's descriptors reach only 256 KiB, so it is small.
   const uint32_t end = places.empty() ? kFirstOffset : places.back().offset + places.back().bytes + 16;
   const uint32_t alignment = bytes < 256 ? 256 : 1024;
-  return places.emplace_back(SharedLayout::Place{variable, (end + alignment - 1) / alignment * alignment, bytes}).offset;
+  return places.emplace_back(SharedLayout::Place{variable, (end + alignment - 1) / alignment * alignment, bytes})
+      .offset;
 }
 
 // No block if it is not in the shared memory of this block's cluster.
@@ -40,7 +42,8 @@ Shared from_pointer(const void* pointer) {
   const Allocation* memory = allocation_at(pointer);
   const auto in = [&](Block& block) -> Shared {
     for (const auto& [variable, own] : block.shared)
-      if (own == memory) return {&block, data, uint32_t(offset_of(*block.grid, variable, own->bytes) + (data - own->data))};
+      if (own == memory)
+        return {&block, data, uint32_t(offset_of(*block.grid, variable, own->bytes) + (data - own->data))};
     return {};
   };
   Shared found = in(*self->block);
@@ -106,8 +109,9 @@ void cuco_sim::ptx::convert_address(Call call) {
 void cuco_sim::ptx::map_address(Call call) {
   ENTER();
   const uint64_t address = call.values[1], rank = uint32_t(call.values[2]);
-  call.values[0] = form_of(call).shared ? rank * kOffsets + address % kOffsets
-                                        : size_t(__cluster_map_shared_rank(reinterpret_cast<const void*>(address), rank));
+  call.values[0] = form_of(call).shared
+                       ? rank * kOffsets + address % kOffsets
+                       : size_t(__cluster_map_shared_rank(reinterpret_cast<const void*>(address), rank));
 }
 
 void cuco_sim::ptx::rank_of_address(Call call) {

@@ -25,7 +25,8 @@ struct Parts {
     if (group.size() < 32) fail("hang", "%s needs all 32 lanes of a warp", form.opcode);
     for (const Actor* lane : group) lanes[lane->index % 32] = static_cast<Part*>(lane->argument);
     for (const Part* part : lanes)
-      if (&part->form != &form) fail("hang", "the lanes of a warp meet in %s and in %s", form.opcode, part->form.opcode);
+      if (&part->form != &form)
+        fail("hang", "the lanes of a warp meet in %s and in %s", form.opcode, part->form.opcode);
   }
   const Form& form() const { return lanes[0]->form; }
   uint64_t* operator[](int lane) const { return lanes[lane]->values; }
@@ -43,7 +44,8 @@ uint16_t& element_of(Square& square, int lane, int half, bool transposed) {
 
 void scatter(Square& square, const Parts& parts, int index, bool transposed) {
   for (int lane = 0; lane < 32; ++lane)
-    parts[lane][index] = element_of(square, lane, 0, transposed) | uint32_t(element_of(square, lane, 1, transposed)) << 16;
+    parts[lane][index] = element_of(square, lane, 0, transposed) | uint32_t(element_of(square, lane, 1, transposed))
+                                                                       << 16;
 }
 
 void collect(Square& square, const Parts& parts, int index, bool transposed) {
@@ -148,7 +150,8 @@ void accumulate(const Kind& kind, bool saturate, uint32_t* words, int count, int
       words[i] = __builtin_bit_cast(uint32_t, __builtin_bit_cast(float, words[i]) + term);
     } else {
       const int shift = i % 2 * 16;
-      words[i / 2] = (words[i / 2] & 0xFFFF0000u >> shift) | rounded(kind, kind.number(words[i / 2] >> shift) + term) << shift;
+      words[i / 2] = (words[i / 2] & 0xFFFF0000u >> shift) | rounded(kind, kind.number(words[i / 2] >> shift) + term)
+                                                                 << shift;
     }
   }
 }
@@ -193,7 +196,8 @@ class Operand {
         kind_(kind),
         transposed_(transposed),
         reads_(reads) {
-    if (descriptor >> 49 & 7) fail("unsupported", "a wgmma descriptor with a base offset. Align the tile to 1024 bytes");
+    if (descriptor >> 49 & 7)
+      fail("unsupported", "a wgmma descriptor with a base offset. Align the tile to 1024 bytes");
     if (transposed && kind.bits != 16) malformed(form);
   }
 
@@ -253,8 +257,10 @@ void multiply_shared(const std::vector<Actor*>& group) {
   if (in_registers)
     product.a_from_registers(parts, 0, 4, left);
   else
-    Operand(form, parts[0][0], left, turns && rest[4], operation->from).read(self->index / 32 % 4 * 16, 16, product.a[0], kDeepest, 1);
-  Operand(form, rest[0], form.kind(2), turns && parts[0][count - 1], operation->from).read(0, form.n, product.b[0], 1, kWidest);
+    Operand(form, parts[0][0], left, turns && rest[4], operation->from)
+        .read(self->index / 32 % 4 * 16, 16, product.a[0], kDeepest, 1);
+  Operand(form, rest[0], form.kind(2), turns && parts[0][count - 1], operation->from)
+      .read(0, form.n, product.b[0], 1, kWidest);
   check_proxy(*operation);
   product.multiply(form.n, form.k);
   const float sign = signs ? int32_t(rest[2]) * int32_t(rest[3]) : 1;
@@ -319,5 +325,6 @@ void cuco_sim::ptx::commit_products(Call call) {
 
 void cuco_sim::ptx::wait_for_products(Call call) {
   ENTER();
-  together({form_of(call), call.values}, [](const std::vector<Actor*>& group) { own_products().wait(Parts(group)[0][0]); });
+  together({form_of(call), call.values},
+           [](const std::vector<Actor*>& group) { own_products().wait(Parts(group)[0][0]); });
 }

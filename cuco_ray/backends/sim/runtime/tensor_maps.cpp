@@ -44,8 +44,10 @@ TensorMap read_map(const Form& form, uint64_t address) {
   access(at, sizeof map, kUncached);
   check_alignment(form, at, 64);
   memcpy(&map, at, sizeof map);
-  if (map.mark != kEncoded) fail("crash", "%s is given a tensor map that cuTensorMapEncodeTiled has not filled", form.opcode);
-  if (map.dimensions != form.dimensions) fail("crash", "%s is given a map of %d dimensions", form.opcode, map.dimensions);
+  if (map.mark != kEncoded)
+    fail("crash", "%s is given a tensor map that cuTensorMapEncodeTiled has not filled", form.opcode);
+  if (map.dimensions != form.dimensions)
+    fail("crash", "%s is given a map of %d dimensions", form.opcode, map.dimensions);
   if (map.swizzle && map.box[0] * map.strides[0] != map.swizzle)
     fail("unsupported", "a box whose rows are narrower than its swizzle. Choose the swizzle of the rows' width");
   return map;
@@ -62,7 +64,8 @@ void add_range(std::vector<Range>& ranges, char* data, size_t bytes) {
 // The box's bytes in the order that they have in shared memory.
 std::vector<Range> box_at(const TensorMap& map, const uint64_t* corner) {
   const int64_t size = map.strides[0], width = map.box[0], left = int32_t(corner[0]);
-  const int64_t first = std::clamp<int64_t>(-left, 0, width), end = std::clamp<int64_t>(map.sizes[0] - left, first, width);
+  const int64_t first = std::clamp<int64_t>(-left, 0, width),
+                end = std::clamp<int64_t>(map.sizes[0] - left, first, width);
   int rows = 1;
   for (int i = 1; i < map.dimensions; ++i) rows *= map.box[i];
   std::vector<Range> ranges;
@@ -87,7 +90,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* made, CUtensorMapDataType type, cuu
                                 const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
   ENTER();
-  if (dimensions < 1 || dimensions > 5 || unsigned(type) > CU_TENSOR_MAP_DATA_TYPE_TFLOAT32_FTZ || unsigned(swizzle) > 3)
+  if (dimensions < 1 || dimensions > 5 || unsigned(type) > CU_TENSOR_MAP_DATA_TYPE_TFLOAT32_FTZ ||
+      unsigned(swizzle) > 3)
     fail("crash", "cuTensorMapEncodeTiled fails: it takes 1 to 5 dimensions, and the types and swizzles of Hopper");
   TensorMap map{kEncoded, static_cast<char*>(data)};
   map.dimensions = dimensions, map.type = type, map.swizzle = swizzle ? 16 << swizzle : 0, map.fills_nan = fill;
@@ -125,7 +129,8 @@ void cuco_sim::ptx::tensor_copy(Call call) {
     fail("crash", "%s starts at column %d, which is not a multiple of 16 bytes", form.opcode, int32_t(corner[0]));
   size_t bytes = map.strides[0];
   for (int i = 0; i < map.dimensions; ++i) bytes *= map.box[i];
-  if (bytes > 256 << 10) fail("crash", "%s is given a box of %zu bytes, more than shared memory holds", form.opcode, bytes);
+  if (bytes > 256 << 10)
+    fail("crash", "%s is given a box of %zu bytes, more than shared memory holds", form.opcode, bytes);
 
   const AsyncPtr copy = stores ? bulk_store(form, &element_of(map.type)) : bulk_load(shared);
   if (mode.scouting) {
@@ -135,7 +140,8 @@ void cuco_sim::ptx::tensor_copy(Call call) {
     copy->swizzle = map.swizzle, copy->swizzled_at = shared.offset, copy->fill = map.fills_nan ? -1 : 0;
   }
   if (!stores)
-    return issue_load(form, *copy, shared, find_shared(corner[form.dimensions], form.in_cluster), call.values[call.count - 1]);
+    return issue_load(form, *copy, shared, find_shared(corner[form.dimensions], form.in_cluster),
+                      call.values[call.count - 1]);
   if (mode.scouting) return cover(self->site, kSharedSiteRan);
   std::swap(copy->from, copy->to);
   issue_store(copy);

@@ -81,7 +81,10 @@ void cuco_sim::ptx::warp_shuffle(Call call) {
   const bool up = form.has("up");
   const int own = lane(), step = call.values[3] & 31, segment = call.values[4] >> 8 & 31;
   const int first = own & segment, bound = first | (call.values[4] & 31 & ~segment);
-  const int source = up ? own - step : form.has("down") ? own + step : form.has("bfly") ? own ^ step : first | (step & ~segment);
+  const int source = up                 ? own - step
+                     : form.has("down") ? own + step
+                     : form.has("bfly") ? own ^ step
+                                        : first | (step & ~segment);
   const bool inside = up ? source >= bound : source <= bound;
   const Lanes lanes(call.values[5], call.values[2]);
   call.values[0] = inside && lanes.present >> source & 1 ? lanes.values[source] : call.values[2];

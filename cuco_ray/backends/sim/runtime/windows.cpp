@@ -16,7 +16,8 @@ ncclResult_t refuse(const char* reason) {
 
 template <class T> void check_initialised(const T& given, const char* call, const char* initialiser) {
   if (given.magic != NCCL_API_MAGIC || given.size != sizeof(T))
-    fail("crash", "%s fails with ncclInvalidUsage: initialise its argument with %s, and not with zeros", call, initialiser);
+    fail("crash", "%s fails with ncclInvalidUsage: initialise its argument with %s, and not with zeros", call,
+         initialiser);
 }
 
 // Calls `visit` with the address in each member of the team.

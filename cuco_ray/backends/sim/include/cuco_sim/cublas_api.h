@@ -67,7 +67,9 @@ inline cublasStatus_t cublasSetSmCountTarget(cublasHandle_t, int) { return CUBLA
 inline cublasStatus_t cublasSetMathMode(cublasHandle_t, cublasMath_t) { return CUBLAS_STATUS_SUCCESS; }
 inline cublasStatus_t cublasSetPointerMode(cublasHandle_t, cublasPointerMode_t) { return CUBLAS_STATUS_SUCCESS; }
 inline cublasStatus_t cublasSetAtomicsMode(cublasHandle_t, cublasAtomicsMode_t) { return CUBLAS_STATUS_SUCCESS; }
-inline const char* cublasGetStatusName(cublasStatus_t status) { return status ? "CUBLAS_STATUS_FAILED" : "CUBLAS_STATUS_SUCCESS"; }
+inline const char* cublasGetStatusName(cublasStatus_t status) {
+  return status ? "CUBLAS_STATUS_FAILED" : "CUBLAS_STATUS_SUCCESS";
+}
 inline const char* cublasGetStatusString(cublasStatus_t status) { return status ? "cuBLAS failed" : "success"; }
 
 cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t, cublasOperation_t, cublasOperation_t, int m, int n, int k,
@@ -109,11 +111,11 @@ CUCO_SIM_GEMM(cublasDgemm, double, CUDA_R_64F, CUBLAS_COMPUTE_64F)
 #undef CUCO_SIM_GEMM
 
 // The vectors are matrices of one row.
-CUCO_SIM_INLINE cublasStatus_t cublasSgemv(cublasHandle_t handle, cublasOperation_t op, int m, int n, const float* alpha,
-                                           const float* a, int lda, const float* x, int x_step, const float* beta, float* y,
-                                           int y_step) {
-  return cublasSgemm(handle, CUBLAS_OP_N, op ? CUBLAS_OP_N : CUBLAS_OP_T, 1, op ? n : m, op ? m : n, alpha, x, x_step, a, lda,
-                     beta, y, y_step);
+CUCO_SIM_INLINE cublasStatus_t cublasSgemv(cublasHandle_t handle, cublasOperation_t op, int m, int n,
+                                           const float* alpha, const float* a, int lda, const float* x, int x_step,
+                                           const float* beta, float* y, int y_step) {
+  return cublasSgemm(handle, CUBLAS_OP_N, op ? CUBLAS_OP_N : CUBLAS_OP_T, 1, op ? n : m, op ? m : n, alpha, x, x_step,
+                     a, lda, beta, y, y_step);
 }
 
 // Older programs give a data type as the type of the sums.
@@ -126,5 +128,6 @@ CUCO_SIM_INLINE cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperati
                                       : sums == CUDA_R_64F ? CUBLAS_COMPUTE_64F
                                       : sums == CUDA_R_32I ? CUBLAS_COMPUTE_32I
                                                            : CUBLAS_COMPUTE_32F;
-  return cublasGemmEx(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc, compute, algorithm);
+  return cublasGemmEx(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc, compute,
+                      algorithm);
 }

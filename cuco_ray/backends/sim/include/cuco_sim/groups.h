@@ -5,7 +5,7 @@
 namespace cooperative_groups {
 
 struct thread_block {
-  static void sync(int line = __builtin_LINE()) { __syncthreads(line); }
+  static void sync() { __barrier_sync(0); }  // which lanes may reach at different places
   static unsigned thread_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
   static unsigned size() { return blockDim.x * blockDim.y * blockDim.z; }
   static unsigned num_threads() { return size(); }
@@ -128,13 +128,15 @@ template <class T, class Combine> T reduce(const coalesced_group& group, T value
                         [&](T all, int lane, T other) { return lane == first ? other : combine(all, other); });
 }
 
-template <class T, class Combine = plus<T>> T inclusive_scan(const coalesced_group& group, T value, Combine combine = {}) {
+template <class T, class Combine = plus<T>>
+T inclusive_scan(const coalesced_group& group, T value, Combine combine = {}) {
   const int first = __ffs(group.mask) - 1, own = cuco_sim::lane();
   return cuco_sim::fold(group.mask, value, value, [&](T all, int lane, T other) {
     return lane == first ? other : lane <= own ? combine(all, other) : all;
   });
 }
-template <class T, class Combine = plus<T>> T exclusive_scan(const coalesced_group& group, T value, Combine combine = {}) {
+template <class T, class Combine = plus<T>>
+T exclusive_scan(const coalesced_group& group, T value, Combine combine = {}) {
   const T before = group.shfl_up(inclusive_scan(group, value, combine), 1);
   return group.thread_rank() ? before : T();
 }

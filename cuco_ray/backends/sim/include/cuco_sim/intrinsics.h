@@ -34,10 +34,14 @@
 // Newer C libraries have these, as calls.
 #define rsqrtf cuco_sim_rsqrt
 #define rsqrt cuco_sim_rsqrt
-#define sinpif(x) sinf(CUDART_PI * (x))
-#define cospif(x) cosf(CUDART_PI * (x))
+#define sinpif(x) sinf(CUDART_PI*(x))
+#define cospif(x) cosf(CUDART_PI*(x))
 inline float rsqrt(float a) { return 1 / sqrtf(a); }
-template <class T> requires std::is_integral_v<T> || std::is_same_v<T, double> double rsqrt(T a) { return 1 / sqrt(double(a)); }
+template <class T>
+  requires std::is_integral_v<T> || std::is_same_v<T, double>
+double rsqrt(T a) {
+  return 1 / sqrt(double(a));
+}
 
 template <cuco_sim::Number A, cuco_sim::Number B> constexpr std::common_type_t<A, B> min(A a, B b) {
   using T = std::common_type_t<A, B>;
@@ -80,7 +84,9 @@ inline int __float2int_rd(float a) { return __float2int_rz(floorf(a)); }
 inline int __float2int_ru(float a) { return __float2int_rz(ceilf(a)); }
 inline unsigned __float2uint_rz(float a) { return unsigned(fmin(fmax(a, 0.0), 4294967295.0)); }
 inline unsigned __float2uint_rn(float a) { return __float2uint_rz(rintf(a)); }
-inline long long __float2ll_rz(float a) { return a >= 0x1p63f ? LLONG_MAX : a < -0x1p63f || a != a ? LLONG_MIN : (long long)a; }
+inline long long __float2ll_rz(float a) {
+  return a >= 0x1p63f ? LLONG_MAX : a < -0x1p63f || a != a ? LLONG_MIN : (long long)a;
+}
 inline long long __float2ll_rn(float a) { return __float2ll_rz(rintf(a)); }
 inline int __double2int_rz(double a) { return int(fmin(fmax(a, -2147483648.0), 2147483647.0)); }
 inline int __double2int_rn(double a) { return __double2int_rz(rint(a)); }
@@ -99,15 +105,19 @@ constexpr long long __double_as_longlong(double a) { return __builtin_bit_cast(l
 constexpr double __longlong_as_double(long long a) { return __builtin_bit_cast(double, a); }
 constexpr int __double2hiint(double a) { return __double_as_longlong(a) >> 32; }
 constexpr int __double2loint(double a) { return __double_as_longlong(a); }
-constexpr double __hiloint2double(unsigned high, unsigned low) { return __longlong_as_double(uint64_t(high) << 32 | low); }
+constexpr double __hiloint2double(unsigned high, unsigned low) {
+  return __longlong_as_double(uint64_t(high) << 32 | low);
+}
 
 // The other roundings.
-#define CUCO_SIM_DIRECTED(name, opcode)                                                                          \
-  inline float name(float a, float b = 0, float c = 0) {                                                         \
-    return __uint_as_float(cuco_sim::ptx::calculate(opcode, __float_as_uint(a), __float_as_uint(b), __float_as_uint(c))); \
+#define CUCO_SIM_DIRECTED(name, opcode)                                                                \
+  inline float name(float a, float b = 0, float c = 0) {                                               \
+    return __uint_as_float(                                                                            \
+        cuco_sim::ptx::calculate(opcode, __float_as_uint(a), __float_as_uint(b), __float_as_uint(c))); \
   }
-#define CUCO_SIM_ROUNDINGS(name, opcode) \
-  CUCO_SIM_DIRECTED(name##_rz, opcode ".rz.f32") CUCO_SIM_DIRECTED(name##_rd, opcode ".rm.f32") CUCO_SIM_DIRECTED(name##_ru, opcode ".rp.f32")
+#define CUCO_SIM_ROUNDINGS(name, opcode)         \
+  CUCO_SIM_DIRECTED(name##_rz, opcode ".rz.f32") \
+  CUCO_SIM_DIRECTED(name##_rd, opcode ".rm.f32") CUCO_SIM_DIRECTED(name##_ru, opcode ".rp.f32")
 CUCO_SIM_ROUNDINGS(__fadd, "add")
 CUCO_SIM_ROUNDINGS(__fsub, "sub")
 CUCO_SIM_ROUNDINGS(__fmul, "mul")
@@ -119,24 +129,24 @@ CUCO_SIM_ROUNDINGS(__fsqrt, "sqrt")
 #undef CUCO_SIM_DIRECTED
 
 // On the halves or the bytes of a word.
-#define CUCO_SIM_LANES(name, T, result)                                                        \
-  inline unsigned name(unsigned left, unsigned right) {                                        \
-    unsigned word = 0;                                                                         \
-    for (int shift = 0; shift < 32; shift += 8 * sizeof(T)) {                                  \
-      const int a = T(left >> shift), b = T(right >> shift);                                   \
-      word |= unsigned(std::make_unsigned_t<T>(result)) << shift;                              \
-    }                                                                                          \
-    return word;                                                                               \
+#define CUCO_SIM_LANES(name, T, result)                           \
+  inline unsigned name(unsigned left, unsigned right) {           \
+    unsigned word = 0;                                            \
+    for (int shift = 0; shift < 32; shift += 8 * sizeof(T)) {     \
+      const int a = T(left >> shift), b = T(right >> shift);      \
+      word |= unsigned(std::make_unsigned_t<T>(result)) << shift; \
+    }                                                             \
+    return word;                                                  \
   }
-#define CUCO_SIM_SIMD(count, Signed, Unsigned)                                                 \
-  CUCO_SIM_LANES(__vadd##count, Unsigned, a + b)                                               \
-  CUCO_SIM_LANES(__vsub##count, Unsigned, a - b)                                               \
-  CUCO_SIM_LANES(__vmaxs##count, Signed, max(a, b))                                            \
-  CUCO_SIM_LANES(__vmaxu##count, Unsigned, max(a, b))                                          \
-  CUCO_SIM_LANES(__vmins##count, Signed, min(a, b))                                            \
-  CUCO_SIM_LANES(__vminu##count, Unsigned, min(a, b))                                          \
-  CUCO_SIM_LANES(__vcmpeq##count, Unsigned, -(a == b))                                         \
-  CUCO_SIM_LANES(__vcmpne##count, Unsigned, -(a != b))                                         \
+#define CUCO_SIM_SIMD(count, Signed, Unsigned)         \
+  CUCO_SIM_LANES(__vadd##count, Unsigned, a + b)       \
+  CUCO_SIM_LANES(__vsub##count, Unsigned, a - b)       \
+  CUCO_SIM_LANES(__vmaxs##count, Signed, max(a, b))    \
+  CUCO_SIM_LANES(__vmaxu##count, Unsigned, max(a, b))  \
+  CUCO_SIM_LANES(__vmins##count, Signed, min(a, b))    \
+  CUCO_SIM_LANES(__vminu##count, Unsigned, min(a, b))  \
+  CUCO_SIM_LANES(__vcmpeq##count, Unsigned, -(a == b)) \
+  CUCO_SIM_LANES(__vcmpne##count, Unsigned, -(a != b)) \
   CUCO_SIM_LANES(__vseteq##count, Unsigned, a == b)
 CUCO_SIM_SIMD(2, int16_t, uint16_t)
 CUCO_SIM_SIMD(4, int8_t, uint8_t)

@@ -78,7 +78,8 @@ struct ErasedKernel {
   ErasedKernel(const void* address) : address(address) {}
   template <class... Params> ErasedKernel(void (*kernel)(Params...)) : address(reinterpret_cast<const void*>(kernel)) {
     launcher_of(address, [](const Launch& how, const void* kernel, void** args) {
-      return submit_array(how, reinterpret_cast<void (*)(Params...)>(kernel), args, std::index_sequence_for<Params...>());
+      return submit_array(how, reinterpret_cast<void (*)(Params...)>(kernel), args,
+                          std::index_sequence_for<Params...>());
     });
   }
   operator void*() const { return const_cast<void*>(address); }
@@ -133,10 +134,12 @@ template <class Kernel> cudaError_t cudaOccupancyMaxPotentialBlockSize(int* bloc
   *blocks *= sms;
   return cudaSuccess;
 }
-template <class Kernel> cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, Kernel kernel, const cudaLaunchConfig_t* config) {
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, Kernel kernel, const cudaLaunchConfig_t* config) {
   const cuco_sim::Launch how = cuco_sim::configuration(*config);
   int threads;
-  cudaOccupancyMaxPotentialBlockSize(clusters, &threads, kernel, how.shared_bytes, how.block.x * how.block.y * how.block.z);
+  cudaOccupancyMaxPotentialBlockSize(clusters, &threads, kernel, how.shared_bytes,
+                                     how.block.x * how.block.y * how.block.z);
   *clusters /= how.cluster.x * how.cluster.y * how.cluster.z;
   return cudaSuccess;
 }

@@ -6,19 +6,23 @@
 
 namespace cuco_sim::ptx {
 
-// nvcc refuses an operand of another size than its constraint's. 0 stands for a constant.
-template <size_t Bytes, class T> __attribute__((always_inline)) inline uint64_t bits(T value) {
-  static_assert(!Bytes || sizeof(T) == Bytes, "an asm operand's size does not match its constraint");
+// nvcc refuses any other operand.
+template <char Constraint, class T> constexpr bool fits =
+    Constraint == 'n' || (std::is_floating_point_v<T> == (Constraint == 'f' || Constraint == 'd') &&
+                          sizeof(T) == (Constraint == 'h' ? 2 : Constraint == 'r' || Constraint == 'f' ? 4 : 8));
+
+template <char Constraint, class T> __attribute__((always_inline)) inline uint64_t bits(T value) {
+  static_assert(fits<Constraint, T>, "an asm operand's type does not match its constraint");
   if constexpr (std::is_floating_point_v<T>)
     return __builtin_bit_cast(std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>, value);
   else
     return (uint64_t)value;
 }
 
-template <size_t Bytes, class T> __attribute__((always_inline)) inline void assign(T& target, uint64_t value) {
-  static_assert(sizeof(T) == Bytes, "an asm operand's size does not match its constraint");
+template <char Constraint, class T> __attribute__((always_inline)) inline void assign(T& target, uint64_t value) {
+  static_assert(fits<Constraint, T>, "an asm operand's type does not match its constraint");
   if constexpr (std::is_floating_point_v<T>)
-    target = __builtin_bit_cast(std::remove_cv_t<T>, std::conditional_t<Bytes == 4, uint32_t, uint64_t>(value));
+    target = __builtin_bit_cast(std::remove_cv_t<T>, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>(value));
   else
     target = (std::remove_cv_t<T>)value;
 }

@@ -96,7 +96,9 @@ template <class T> unsigned __match_any_sync(unsigned mask, T value) {
                         [=](unsigned all, int lane, T other) { return all | unsigned(other == value) << lane; });
 }
 template <class T> unsigned __match_all_sync(unsigned mask, T value, int* alike) {
-  return (*alike = cuco_sim::fold(mask, value, true, [=](bool all, int, T other) { return all && other == value; })) ? mask : 0;
+  return (*alike = cuco_sim::fold(mask, value, true, [=](bool all, int, T other) { return all && other == value; }))
+             ? mask
+             : 0;
 }
 inline unsigned __ballot_sync(unsigned mask, int vote) {
   return cuco_sim::fold(mask, vote, 0u,

@@ -41,6 +41,7 @@ __device__ void floats() {
          0x5f00bc80);
   assert(ONE("cvt.rni.s32.f32", bits(2.5f)) == 2 && ONE("cvt.rmi.s32.f32", bits(-0.5f)) == ~0u);
   assert(ONE("cvt.rni.sat.s8.f32", bits(-300)) == -128u && ONE("cvt.rzi.u32.f32", bits(-3)) == 0);
+  assert(THREE("cvt.pack.sat.s8.s32.b32", -300, 300, 0x1234) == 0x1234807f);
   assert(ONE("cvt.rz.f32.u32", ~0u) == 0x4f7fffff && ONE("cvt.rna.tf32.f32", 0x3f801000) == 0x3f802000);
   assert(TWO("add.rp.f32", bits(1), bits(1e-9f)) == 0x3f800001 && TWO("mul.ftz.f32", 1, bits(1e9f)) == 0);
   assert(TWO("max.bf16x2", 0x7fffbf80, 0x40003f80) == 0x40003f80 && TWO("max.NaN.f32", ~0u, 0) == 0x7fffffff);
@@ -76,6 +77,9 @@ __device__ void memory(Step s) {
   assert(words[threadIdx.x][2] == 7);
 
   float4* sums = s.scratch.as<float4>() + threadIdx.x;
+  const float* next = s.x.as<float>();
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(next++));
+  assert(next == s.x.as<float>() + 1);
   uint64_t policy, low, high;
   asm volatile("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("st.global.L2::cache_hint.v4.f32 [%0], {%1, %1, %1, %1}, %2;" ::"l"(sums), "f"(1.f), "l"(policy) : "memory");

@@ -21,8 +21,20 @@ namespace cub {
 
 enum BlockReduceAlgorithm { BLOCK_REDUCE_RAKING_COMMUTATIVE_ONLY, BLOCK_REDUCE_RAKING, BLOCK_REDUCE_WARP_REDUCTIONS };
 enum BlockScanAlgorithm { BLOCK_SCAN_RAKING, BLOCK_SCAN_RAKING_MEMOIZE, BLOCK_SCAN_WARP_SCANS };
-enum BlockLoadAlgorithm { BLOCK_LOAD_DIRECT, BLOCK_LOAD_STRIPED, BLOCK_LOAD_VECTORIZE, BLOCK_LOAD_TRANSPOSE, BLOCK_LOAD_WARP_TRANSPOSE };
-enum BlockStoreAlgorithm { BLOCK_STORE_DIRECT, BLOCK_STORE_STRIPED, BLOCK_STORE_VECTORIZE, BLOCK_STORE_TRANSPOSE, BLOCK_STORE_WARP_TRANSPOSE };
+enum BlockLoadAlgorithm {
+  BLOCK_LOAD_DIRECT,
+  BLOCK_LOAD_STRIPED,
+  BLOCK_LOAD_VECTORIZE,
+  BLOCK_LOAD_TRANSPOSE,
+  BLOCK_LOAD_WARP_TRANSPOSE
+};
+enum BlockStoreAlgorithm {
+  BLOCK_STORE_DIRECT,
+  BLOCK_STORE_STRIPED,
+  BLOCK_STORE_VECTORIZE,
+  BLOCK_STORE_TRANSPOSE,
+  BLOCK_STORE_WARP_TRANSPOSE
+};
 
 template <class K, class V> struct KeyValuePair {
   using Key = K;
@@ -61,7 +73,9 @@ template <int Width> struct Lanes {
   const int first = parts ? cuco_sim::lane() & -Width : 0, own = cuco_sim::lane() - first;
   const unsigned mask = ~0u >> (32 - Width) << first;
 
-  template <class T> T from(T value, int lane) const { return from_lane(mask, value, first + std::clamp(lane, 0, Width - 1)); }
+  template <class T> T from(T value, int lane) const {
+    return from_lane(mask, value, first + std::clamp(lane, 0, Width - 1));
+  }
   template <class T, class Op> T reduce(T value, Op op, int valid) const {
     for (int step = 1; step < Width; step *= 2)
       if (const T other = from(value, own + step); own + step < min(valid, Width)) value = op(value, other);
@@ -115,10 +129,13 @@ template <class Self, class T> struct Scans {
   }
 
   template <class In, class... Total> void ExclusiveSum(In&& in, auto& out, Total&... total)
-    requires(std::is_same_v<Total, T> && ...) {
+    requires(std::is_same_v<Total, T> && ...)
+  {
     ExclusiveScan(in, out, T(), std::plus<T>(), total...);
   }
-  template <class... Total> void InclusiveSum(T in, T& out, Total&... total) requires(std::is_same_v<Total, T> && ...) {
+  template <class... Total> void InclusiveSum(T in, T& out, Total&... total)
+    requires(std::is_same_v<Total, T> && ...)
+  {
     InclusiveScan(in, out, std::plus<T>(), total...);
   }
   template <int Items, class... Total> void InclusiveSum(T (&in)[Items], T (&out)[Items], Total&... total) {
@@ -133,7 +150,9 @@ template <class Self, class T> struct Scans {
 template <class T, int Width = 32> struct WarpReduce {
   struct TempStorage {};
   explicit WarpReduce(TempStorage&) {}
-  template <class Op> T Reduce(T value, Op op, int valid = Width) { return detail::Lanes<Width>().reduce(value, op, valid); }
+  template <class Op> T Reduce(T value, Op op, int valid = Width) {
+    return detail::Lanes<Width>().reduce(value, op, valid);
+  }
   T Sum(T value, int valid = Width) { return Reduce(value, std::plus<T>(), valid); }
   T Max(T value) { return Reduce(value, cuda::maximum<>()); }
   T Min(T value) { return Reduce(value, cuda::minimum<>()); }
@@ -180,8 +199,8 @@ template <class T, int X, BlockReduceAlgorithm = BLOCK_REDUCE_WARP_REDUCTIONS, i
   TempStorage& storage_;
 };
 
-template <class T, int X, BlockScanAlgorithm Algorithm = BLOCK_SCAN_RAKING, int Y = 1, int Z = 1>
-class BlockScan : public detail::Scans<BlockScan<T, X, Algorithm, Y, Z>, T> {
+template <class T, int X, BlockScanAlgorithm Algorithm = BLOCK_SCAN_RAKING, int Y = 1, int Z = 1> class BlockScan
+    : public detail::Scans<BlockScan<T, X, Algorithm, Y, Z>, T> {
   static constexpr int threads = X * Y * Z, warps = (threads + 31) / 32;
 
  public:
@@ -206,7 +225,8 @@ class BlockScan : public detail::Scans<BlockScan<T, X, Algorithm, Y, Z>, T> {
   TempStorage& storage_;
 };
 
-template <class T, int X, int Items, BlockLoadAlgorithm Algorithm = BLOCK_LOAD_DIRECT, int Y = 1, int Z = 1> struct BlockLoad {
+template <class T, int X, int Items, BlockLoadAlgorithm Algorithm = BLOCK_LOAD_DIRECT, int Y = 1, int Z = 1>
+struct BlockLoad {
   struct TempStorage {};
   BlockLoad() = default;
   explicit BlockLoad(TempStorage&) {}
@@ -223,7 +243,8 @@ template <class T, int X, int Items, BlockLoadAlgorithm Algorithm = BLOCK_LOAD_D
   }
 };
 
-template <class T, int X, int Items, BlockStoreAlgorithm Algorithm = BLOCK_STORE_DIRECT, int Y = 1, int Z = 1> struct BlockStore {
+template <class T, int X, int Items, BlockStoreAlgorithm Algorithm = BLOCK_STORE_DIRECT, int Y = 1, int Z = 1>
+struct BlockStore {
   struct TempStorage {};
   BlockStore() = default;
   explicit BlockStore(TempStorage&) {}

@@ -20,7 +20,10 @@ enum cublasLtEpilogue_t {
   CUBLASLT_EPILOGUE_BGRADB = 512
 };
 enum cublasLtPointerMode_t { CUBLASLT_POINTER_MODE_HOST, CUBLASLT_POINTER_MODE_DEVICE };
-enum cublasLtMatmulMatrixScale_t { CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F = 3 };
+enum cublasLtMatmulMatrixScale_t {
+  CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F,
+  CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F = 3
+};
 enum cublasLtMatmulDescAttributes_t {
   CUBLASLT_MATMUL_DESC_COMPUTE_TYPE,
   CUBLASLT_MATMUL_DESC_SCALE_TYPE,
@@ -64,7 +67,9 @@ namespace cuco_sim {
 template <class Attribute> struct Attributes {
   int64_t values[20];
 
-  static cublasStatus_t create(Attributes** made, Attributes first = {}) { return *made = new Attributes(first), CUBLAS_STATUS_SUCCESS; }
+  static cublasStatus_t create(Attributes** made, Attributes first = {}) {
+    return *made = new Attributes(first), CUBLAS_STATUS_SUCCESS;
+  }
   cublasStatus_t destroy() { return delete this, CUBLAS_STATUS_SUCCESS; }
   cublasStatus_t set(Attribute which, const void* value, size_t bytes) {
     if (bytes > sizeof *values) return CUBLAS_STATUS_INVALID_VALUE;
@@ -96,19 +101,20 @@ inline cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
 inline cublasStatus_t cublasLtDestroy(cublasLtHandle_t) { return CUBLAS_STATUS_SUCCESS; }
 inline const char* cublasLtGetStatusString(cublasStatus_t status) { return cublasGetStatusString(status); }
 
-inline cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComputeType_t compute, cudaDataType scale) {
+inline cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComputeType_t compute,
+                                               cudaDataType scale) {
   return (*made)->create(made, {{compute, scale, 0, CUBLAS_OP_N, CUBLAS_OP_N, CUBLASLT_EPILOGUE_DEFAULT, 0, -1}});
 }
-inline cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type, int64_t rows, int64_t cols,
-                                                 int64_t leading) {
+inline cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type, int64_t rows,
+                                                 int64_t cols, int64_t leading) {
   return (*made)->create(made, {{type, CUBLASLT_ORDER_COL, rows, cols, leading, 1}});
 }
 inline cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) { return (*made)->create(made); }
 
-#define CUCO_SIM_DESCRIPTOR(name, Attribute)                                                                          \
-  inline cublasStatus_t name##Destroy(name##_t descriptor) { return descriptor->destroy(); }                          \
-  inline cublasStatus_t name##SetAttribute(name##_t descriptor, Attribute which, const void* value, size_t bytes) {   \
-    return descriptor->set(which, value, bytes);                                                                      \
+#define CUCO_SIM_DESCRIPTOR(name, Attribute)                                                                        \
+  inline cublasStatus_t name##Destroy(name##_t descriptor) { return descriptor->destroy(); }                        \
+  inline cublasStatus_t name##SetAttribute(name##_t descriptor, Attribute which, const void* value, size_t bytes) { \
+    return descriptor->set(which, value, bytes);                                                                    \
   }
 CUCO_SIM_DESCRIPTOR(cublasLtMatmulDesc, cublasLtMatmulDescAttributes_t)
 CUCO_SIM_DESCRIPTOR(cublasLtMatrixLayout, cublasLtMatrixLayoutAttribute_t)
@@ -116,32 +122,44 @@ CUCO_SIM_DESCRIPTOR(cublasLtMatmulPreference, cublasLtMatmulPreferenceAttributes
 #undef CUCO_SIM_DESCRIPTOR
 
 inline cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
-                                                     cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                                     cublasLtMatmulPreference_t, int, cublasLtMatmulHeuristicResult_t* results,
-                                                     int* found) {
+                                                     cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                                     cublasLtMatrixLayout_t, cublasLtMatmulPreference_t, int,
+                                                     cublasLtMatmulHeuristicResult_t* results, int* found) {
   *results = {}, *found = 1;
   return CUBLAS_STATUS_SUCCESS;
 }
 
-CUCO_SIM_INLINE cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t how, const void* alpha, const void* a,
-                                              cublasLtMatrixLayout_t of_a, const void* b, cublasLtMatrixLayout_t of_b,
-                                              const void* beta, const void* c, cublasLtMatrixLayout_t of_c, void* d,
-                                              cublasLtMatrixLayout_t of_d, const cublasLtMatmulAlgo_t*, void*, size_t,
-                                              cudaStream_t stream) {
+CUCO_SIM_INLINE cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t how, const void* alpha,
+                                              const void* a, cublasLtMatrixLayout_t of_a, const void* b,
+                                              cublasLtMatrixLayout_t of_b, const void* beta, const void* c,
+                                              cublasLtMatrixLayout_t of_c, void* d, cublasLtMatrixLayout_t of_d,
+                                              const cublasLtMatmulAlgo_t*, void*, size_t, cudaStream_t stream) {
   const auto operand = [](const void* data, cublasLtMatrixLayout_t layout, bool transposed) {
     const int64_t rows = layout->get(CUBLASLT_MATRIX_LAYOUT_ROWS), cols = layout->get(CUBLASLT_MATRIX_LAYOUT_COLS);
-    return cuco_sim::GemmOperand{data, layout->get<cudaDataType>(CUBLASLT_MATRIX_LAYOUT_TYPE), transposed ? cols : rows,
-                                 transposed ? rows : cols, layout->get(CUBLASLT_MATRIX_LAYOUT_LD),
+    return cuco_sim::GemmOperand{data,
+                                 layout->get<cudaDataType>(CUBLASLT_MATRIX_LAYOUT_TYPE),
+                                 transposed ? cols : rows,
+                                 transposed ? rows : cols,
+                                 layout->get(CUBLASLT_MATRIX_LAYOUT_LD),
                                  transposed != layout->get<bool>(CUBLASLT_MATRIX_LAYOUT_ORDER),
                                  layout->get(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET)};
   };
-  const int epilogue = how->get(CUBLASLT_MATMUL_DESC_EPILOGUE), bias_type = how->get(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE);
-  if (epilogue >= 128) cuco_sim::unsupported("this epilogue of cuBLASLt. Use bias, ReLU or GELU, and a kernel for the rest");
-  cuco_sim::Gemm gemm{operand(a, of_a, how->get(CUBLASLT_MATMUL_DESC_TRANSA)), operand(b, of_b, how->get(CUBLASLT_MATMUL_DESC_TRANSB)),
-                      operand(c, of_c, false), operand(d, of_d, false), of_d->get<int>(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
-                      how->get<cudaDataType>(CUBLASLT_MATMUL_DESC_SCALE_TYPE), alpha, beta};
-  gemm.scales[0] = {how->get<float*>(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER), how->get<bool>(CUBLASLT_MATMUL_DESC_A_SCALE_MODE)};
-  gemm.scales[1] = {how->get<float*>(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER), how->get<bool>(CUBLASLT_MATMUL_DESC_B_SCALE_MODE)};
+  const int epilogue = how->get(CUBLASLT_MATMUL_DESC_EPILOGUE),
+            bias_type = how->get(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE);
+  if (epilogue >= 128)
+    cuco_sim::unsupported("this epilogue of cuBLASLt. Use bias, ReLU or GELU, and a kernel for the rest");
+  cuco_sim::Gemm gemm{operand(a, of_a, how->get(CUBLASLT_MATMUL_DESC_TRANSA)),
+                      operand(b, of_b, how->get(CUBLASLT_MATMUL_DESC_TRANSB)),
+                      operand(c, of_c, false),
+                      operand(d, of_d, false),
+                      of_d->get<int>(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
+                      how->get<cudaDataType>(CUBLASLT_MATMUL_DESC_SCALE_TYPE),
+                      alpha,
+                      beta};
+  gemm.scales[0] = {how->get<float*>(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER),
+                    how->get<bool>(CUBLASLT_MATMUL_DESC_A_SCALE_MODE)};
+  gemm.scales[1] = {how->get<float*>(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER),
+                    how->get<bool>(CUBLASLT_MATMUL_DESC_B_SCALE_MODE)};
   gemm.scales[2] = {how->get<float*>(CUBLASLT_MATMUL_DESC_D_SCALE_POINTER)};
   if (epilogue & CUBLASLT_EPILOGUE_BIAS) gemm.bias = how->get<void*>(CUBLASLT_MATMUL_DESC_BIAS_POINTER);
   const bool from_fp8 = gemm.a.type >= CUDA_R_8F_E4M3 && gemm.d.type != CUDA_R_16F;

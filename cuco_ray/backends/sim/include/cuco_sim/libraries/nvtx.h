@@ -35,9 +35,10 @@ struct nvtxEventAttributes_t {
 #define CUCO_SIM_NOTHING(Result, name) \
   template <class... Args> Result name(const Args&...) { return Result(); }
 #define CUCO_SIM_TEXTS(Result, name) CUCO_SIM_NOTHING(Result, name##A) CUCO_SIM_NOTHING(Result, name##W)
-#define CUCO_SIM_EVENTS(Result, name) \
-  CUCO_SIM_TEXTS(Result, nvtx##name)  \
-  CUCO_SIM_NOTHING(Result, nvtx##name) CUCO_SIM_NOTHING(Result, nvtx##name##Ex) CUCO_SIM_NOTHING(Result, nvtxDomain##name##Ex)
+#define CUCO_SIM_EVENTS(Result, name)  \
+  CUCO_SIM_TEXTS(Result, nvtx##name)   \
+  CUCO_SIM_NOTHING(Result, nvtx##name) \
+  CUCO_SIM_NOTHING(Result, nvtx##name##Ex) CUCO_SIM_NOTHING(Result, nvtxDomain##name##Ex)
 CUCO_SIM_EVENTS(void, Mark)
 CUCO_SIM_EVENTS(int, RangePush)
 CUCO_SIM_EVENTS(nvtxRangeId_t, RangeStart)
