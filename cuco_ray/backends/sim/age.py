@@ -21,11 +21,9 @@ _CURE = (
 
 def check(inspection: Inspection) -> None:
     """At the small shape, at both ends of its ranges, and at shapes that reach other synchronising code."""
-    ranks, seen = inspection.setup.home.ranks, set[tuple[int, int]]()
     reports, limit = [], inspection.work + 2 * inspection.job.sim.probe_seconds
-    for (shape, count), points in list(inspection.points.items()):
-        if count == ranks and not seen.issuperset(points) and (shape in inspection.timed or inspection.work < limit):
-            seen.update(points)
+    for shape, ranks in inspection.new_points():
+        if ranks == inspection.setup.home.ranks and (shape in inspection.timed or inspection.work < limit):
             ranged = any(isinstance(size, Range) for size in inspection.job.workload.shapes[shape].values())
             reports += [_age(inspection, shape, edge) for edge in ((LARGEST, SMALLEST) if ranged else (LARGEST,))]
     if not all(report.aged for report in reports):

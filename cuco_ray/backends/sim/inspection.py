@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.ladder import MINIATURE_BYTES
-from cuco_ray.backends.sim.lines import files_of, name_lines
+from cuco_ray.backends.sim.lines import files_of, inlined_at, name_lines
 from cuco_ray.backends.sim.machine import Machine
 from cuco_ray.backends.sim.simulation import UNCHECKED, Cued, Result, Simulation
 from cuco_ray.errors import BaselineError
@@ -115,6 +115,18 @@ class Inspection:
             cure = "" if finding.cause in UNCHECKED else cure
             raise Failed(Finding(finding.cause, self.named(f"{finding.message}\n{cure}".strip())))
         return result
+
+    def new_points(self) -> dict[tuple[str, int], dict[tuple[int, int], Point]]:
+        """Less those whose lines an earlier shape has reached on as many ranks, as another instance of a template does."""
+        sites = sorted({site for reached in self.points.values() for _, site in reached})
+        chains = inlined_at(self.job, self.build, sites)
+        seen, found = set[object](), {}
+        for (shape, ranks), reached in self.points.items():
+            places = {(rank, site): (ranks, rank, *(chains.get(site) or [site])) for rank, site in reached}
+            if new := {key: point for key, point in reached.items() if places[key] not in seen}:
+                found[shape, ranks] = new
+            seen.update(places.values())
+        return found
 
     def usual_sms(self, ranks: int) -> int:
         return self._sms.get(ranks, min(self.job.sim.sms, self.setup.home.sms))

@@ -26,17 +26,15 @@ Pause = tuple[Sizes, int, int]  # with the site and the block
 def check(inspection: Inspection) -> None:
     """At the points that the earlier checks have reached, each at the first shape that has it."""
     job, home = inspection.job, inspection.setup.home
-    done, paused = set[tuple[int, int, int]](), set[tuple[int, int, int]]()
+    reached, paused = inspection.new_points(), set[tuple[int, int, int]]()
     # What is left for every rank's turn at every point, and for the rounds after that.
     for_turns, for_more = _BUDGET * job.sim.probe_seconds, job.sim.probe_seconds
-    for (shape, ranks), reached in sorted(inspection.points.items(), key=lambda item: item[0][1] != home.ranks):
-        points = {key: point for key, point in reached.items() if (ranks, *key) not in done}
-        done |= {(ranks, *key) for key in points}
+    for (shape, ranks), points in sorted(reached.items(), key=lambda item: item[0][1] != home.ranks):
         step_work, sites = inspection.step_work[shape, ranks], {site for _, site in points}
         required = ranks == home.ranks and shape in inspection.timed and len(sites) * step_work < job.sim.seconds / 6
         turns = min(2 * len(points) * step_work, for_turns / 2) if ranks == home.ranks else 0
         seconds = max(turns, for_more / 2)
-        if not points or not (required or seconds > _GROUP * step_work):
+        if not required and seconds < _GROUP * step_work:
             continue
         steps = _steps(points, ranks, random.Random(job.sim.seed), required=required)
         sms = inspection.fewest_sms(ranks) if shape == "sim" else None
@@ -44,7 +42,7 @@ def check(inspection: Inspection) -> None:
         for_turns, for_more = for_turns - report.work / 1e9, for_more - min(report.work / 1e9, for_more / 2)
         ran = (steps[output.step] for output in report.outputs)
         paused |= {(ranks, step.victim, step.pause_site) for step in ran if step.pause_site}
-    if reached_at_home := sum(key[0] == home.ranks for key in done):
+    if reached_at_home := sum(len(points) for (_, ranks), points in reached.items() if ranks == home.ranks):
         tried = sum(key[0] == home.ranks for key in paused)
         inspection.note(f"ranks paused in turn at {tried} of their {reached_at_home} synchronising accesses")
 
