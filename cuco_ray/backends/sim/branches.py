@@ -110,12 +110,12 @@ class _Search:
                 found.append(miniature | {dim: ladder.size(dim, power, max(passed) + 1)})
         return sorted(found, key=ladder.bytes)
 
-    def _is_cheap(self, ladder: Ladder, dims: Dims) -> bool:
+    def _is_cheap(self, ladder: Ladder, dims: Dims, budget: float = _BUDGET) -> bool:
         """Supposing that work grows with the bytes."""
         job, miniature = self._inspection.job, self._miniature(ladder)
         step_work = self._inspection.step_work.get((self._setup.shape_of(miniature), ladder.ranks), 0)
         seconds = 2 * step_work * ladder.bytes(dims) / max(ladder.bytes(miniature), 1)
-        return ladder.bytes(dims) <= _SPARE_BYTES and seconds <= _BUDGET * job.sim.probe_seconds
+        return ladder.bytes(dims) <= _SPARE_BYTES and seconds <= budget * job.sim.probe_seconds
 
     def _confirm(self, ladder: Ladder, scout: Scout, timed: bool) -> bool:
         """Sees to it that what the ladder's top reaches has run. False if it cannot be scouted."""
@@ -125,11 +125,12 @@ class _Search:
         shared = reached.shared - inspection.shared_sites - self._settled
         blocks = own_sites(inspection.job, inspection.build, reached.blocks - inspection.blocks - self._settled)
         self._settled |= reached.blocks
-        # Code that synchronises or touches a peer must run. The kernel's other code runs if that is cheap.
+        # The kernel's own code that synchronises or touches a peer must run. The rest runs if that is cheap.
         for wanted in filter(None, dict.fromkeys([shared | blocks, shared])):
-            must = timed and wanted == shared and (self._has_own(shared) or inspection.work < self._limit)
+            must = timed and wanted == shared and self._has_own(shared)
             dims = self._shrink(ladder, scout, wanted, math.inf if must else _BUDGET * inspection.job.sim.probe_seconds)
-            affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims)
+            budget = _SPARE_RUN / 2 if timed and wanted == shared else _BUDGET
+            affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims, budget)
             if affordable and self._run(
                 ladder, dims, timed=timed, sms=scout.sms if scout.host_only else None, must=must
             ):
@@ -181,7 +182,7 @@ class _Search:
                 break
             if not cause and result.steps:
                 self.stand_ins[shape] = None
-                inspection.timed.update([shape] if timed else [])
+                inspection.timed.update([shape] if must or (timed and dims == self._miniature(ladder)) else [])
                 return True
             is_listed = all(sizes[dim] == size or dim in ladder.ranges for dim, size in ladder.top.items())
             if cause and (is_listed or not (result.report.refused or self._baseline_fails(shape, ranks, how))):

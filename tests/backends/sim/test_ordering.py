@@ -97,3 +97,14 @@ def test_writes_of_one_value_do_not_hide_a_write_of_another(simulator):
     assert simulator.judge(simulator.blank(device=write.replace("VALUE", "7"))).ok
     verdict = simulator.judge(simulator.blank(device=write.replace("VALUE", "7 + s.rank")))
     assert verdict.message.count("writes it at line 7") == 2
+
+
+@pytest.mark.parametrize(("order", "cause"), [("acq_rel", ""), ("cuda::memory_order_relaxed", "race")])
+def test_a_sum_by_integer_atomics_needs_a_release_like_any_data(simulator, order, cause):
+    add = f"""
+        s.barrier();
+        if (threadIdx.x == 0) atomicAdd_system(s.on<int>(1 - s.rank, s.flags) + blockIdx.x, 1);
+        s.barrier({order});
+        if (threadIdx.x == 0) assert(s.flags.as<int>()[blockIdx.x] == s.number + 1);
+    """
+    assert simulator.judge(simulator.blank(device=add)).cause == cause

@@ -117,6 +117,12 @@ struct Checker {
            (same(kWarp, other, self->key) && stamp.tick < block->warps[self->index / 32].synced);
   }
 
+  // A flag that has been polled has arrived. The read within a peer's own atomic does not show that.
+  bool observes(Stamp read, Stamp write) const {
+    const int rank = self->rank->index;
+    return read.strong && (rank_of(owner(write)) == rank || (read.tick > write.tick && rank_of(owner(read)) == rank));
+  }
+
   bool before(Stamp stamp, bool wrote, bool observed) const {
     if (stamp.strong && own.strong && !out_of_scope(stamp, how)) return true;
     const Key other = owner(stamp);
@@ -135,7 +141,8 @@ struct Checker {
 
   void update(Cell& cell, size_t offset, int bytes) const {
     const auto unordered = [&](const Stamp& stamp, bool wrote) {
-      return plainly_before(stamp) || before(stamp, wrote, cell.read.strong || cell.far_read.strong) ? nullptr : &stamp;
+      if (plainly_before(stamp)) return static_cast<const Stamp*>(nullptr);
+      return before(stamp, wrote, observes(cell.read, stamp) || observes(cell.far_read, stamp)) ? nullptr : &stamp;
     };
     const Stamp* write = unordered(cell.write, true) ?: unordered(cell.far_write, true);
     if (!(how & kWrite)) {
