@@ -82,7 +82,7 @@ def needs_confirming(job: Job, verdict: Verdict) -> bool:
 def confirm(job: Job, hardware: Hardware, source: str, verdict: Verdict) -> Verdict:
     """The simulator's part of a GPU's full check. It comes last, since only the GPU can tell a would-be champion."""
     seconds = dict(verdict.seconds)
-    found = _simulate(job, hardware, source, "full", seconds)
+    found = _simulate(job, hardware, source, verdict.depth, seconds)
     if not found.ok:
         facts = verdict.model_dump(include={"source_hash", "depth", "topology", "judge_version"})
         return found.model_copy(update=facts | {"seconds": seconds})
