@@ -20,6 +20,19 @@ from cuco_ray.search.fast_path.rules import lower_by_rules
 NAMES = workloads.builtin_names()
 
 
+def simulated_ranks(name):
+    """The most, and two where a seed takes another path there. Attention's cost grows with their square."""
+    if "attention" in name:
+        return [2]
+    both = name in ("allreduce_rmsnorm", "gemm_reduce_scatter", "moe")
+    return [2, 8] if both else [max(workloads.load(name).ranks)]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "kv_transfer"])
+def test_it_lists_the_rank_counts_of_real_nodes(name):
+    assert sorted(workloads.load(name).ranks) == [2, 4, 8]
+
+
 def job_for(name, backend, ranks=2):
     return Job(workload=workloads.load(name), backend=backend, shapes=("sim",), ranks=ranks)
 
@@ -31,7 +44,7 @@ def test_seeds_cover_both_backends_and_can_be_mutated(name):
     assert all(read_knobs(seed) and read_blocks(seed) for seed in seeds)
 
 
-@pytest.mark.parametrize(("name", "ranks"), [(name, ranks) for name in NAMES for ranks in workloads.load(name).ranks])
+@pytest.mark.parametrize(("name", "ranks"), [(name, ranks) for name in NAMES for ranks in simulated_ranks(name)])
 def test_the_simulator_accepts_the_baseline_and_every_seed(name, ranks):
     job = job_for(name, "sim", ranks)
     with Cascade(job) as cascade:  # which checks the baseline

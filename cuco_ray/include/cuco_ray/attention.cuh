@@ -131,11 +131,7 @@ template <int Rows, AttentionMask Mask> struct AttentionPlan : AttentionArgs {
 
 }  // namespace cuco_ray
 
-#ifdef CUCO_SIM
-#include <cuco_ray/attention_twin.cuh>
-#else
 #include <cuco_ray/attention_tiles.cuh>
-#endif
 
 namespace cuco_ray {
 
@@ -147,12 +143,8 @@ template <int Dim, int TileKeys = 128, AttentionPath Path = AttentionPath::best,
 class Attention {
   static_assert(Dim == 32 || Dim == 64 || Dim == 128, "the head dimension is 32, 64 or 128");
   static_assert(TileKeys == 64 || TileKeys == 128, "a tile has 64 or 128 keys");
-#ifdef CUCO_SIM
-  using Tiles = detail::AttentionTwin<Dim, Mask>;
-#else
   static constexpr bool hopper = ptx::hopper && Path == AttentionPath::best;
   using Tiles = detail::AttentionTiles<Dim, hopper ? TileKeys : 64, hopper, Mask>;
-#endif
 
  public:
   static constexpr int threads = Tiles::threads;

@@ -187,16 +187,20 @@ template <int Dim, int Keys, bool Hopper, AttentionMask Mask> class AttentionTil
 
   CUCO_PTX static void resume(float (&o)[Dim / 2], OnlineSoftmax& softmax, const Rows& mine) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      softmax.top[row] = fmaxf(mine.plan.log_sum(mine.tile, mine.query(row)) / softmax.scale, lowest_score), softmax.sum[row] = 0.25f;
+    for (int row = 0; row < 2; ++row) {
+      if (mine.wanted(row) >= mine.plan.queries) continue;
+      softmax.top[row] = fmaxf(mine.plan.log_sum(mine.tile, mine.query(row)) / softmax.scale, lowest_score);
+      softmax.sum[row] = 0.25f;
 #pragma unroll
-    for (int i = 0; i < Dim / 4; ++i) {
-      const float2 pair = __bfloat1622float2(*reinterpret_cast<const __nv_bfloat162*>(mine.out(i % 2) + mine.col(i)));
-      o[2 * i] = pair.x, o[2 * i + 1] = pair.y;
+      for (int i = row; i < Dim / 4; i += 2) {
+        const float2 pair = __bfloat1622float2(*reinterpret_cast<const __nv_bfloat162*>(mine.out(row) + mine.col(i)));
+        o[2 * i] = pair.x, o[2 * i + 1] = pair.y;
+      }
     }
   }
 
   CUCO_PTX static void store(const float (&o)[Dim / 2], const OnlineSoftmax& softmax, const Rows& mine) {
+    __syncwarp();  // the other lanes have read log_sums
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = softmax.total(row), inverse = total == 0 ? 0 : __fdividef(1, total);

@@ -12,6 +12,9 @@
 // Wherever a call takes Ranks, a single rank will do. The directive's issuer and granularity shape only put(): plain
 // stores to a peer may have any size and order.
 //
+// Costs with nothing to hide behind, between two ranks that share an H100: a launch 4 µs, the first await() 3 more,
+// close() after stores 1, and a signal() with its wait() 1.5. Between four, each costs twice that.
+//
 // Example: y = this rank's x + twice the previous rank's x.
 //   #include <cuco_ray/channel.cuh>
 //

@@ -11,11 +11,7 @@ using DeviceWord = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
 
 // Unlike fetch_add, it asks for no reply.
 __device__ __forceinline__ void add_relaxed(uint64_t& word, uint64_t amount) {
-#ifdef CUCO_SIM
-  SystemWord(word).fetch_add(amount, cuda::memory_order_relaxed);
-#else
   asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(__cvta_generic_to_global(&word)), "l"(amount) : "memory");
-#endif
 }
 
 // Every rank has a flag for each slot and sender. Slots start at `first_slot`; the negative ones are the channel's.

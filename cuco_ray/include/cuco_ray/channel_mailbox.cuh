@@ -102,20 +102,12 @@ template <class T> class Mailbox {
   }
 
   __device__ __forceinline__ static void store(Pair* to, Pair pair) {
-#ifdef CUCO_SIM
-    for (int h = 0; h < 2; ++h) detail::SystemWord(to->half[h]).store(pair.half[h], cuda::memory_order_relaxed);
-#else
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(pair.half[0]), "l"(pair.half[1]) : "memory");
-#endif
   }
 
   __device__ __forceinline__ static Pair load(Pair* from) {
     Pair pair;
-#ifdef CUCO_SIM
-    for (int h = 0; h < 2; ++h) pair.half[h] = detail::SystemWord(from->half[h]).load(cuda::memory_order_relaxed);
-#else
     asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(pair.half[0]), "=l"(pair.half[1]) : "l"(from) : "memory");
-#endif
     return pair;
   }
 };

@@ -79,7 +79,7 @@ template <class T> struct Buffer {
   // The copy of `peer`, which must be in this LSA team. It does not wait until the peer is ready: Round::at does.
   __host__ __device__ T* on(int peer) const {
     const uintptr_t address = rank0 + peer * stride + offset;
-#if defined(__CUDA_ARCH__) && !defined(CUCO_SIM)
+#if defined(__CUDA_ARCH__)
     return static_cast<T*>(__cvta_global_to_generic(address));  // so that accesses are global, not generic
 #else
     return reinterpret_cast<T*>(address);

@@ -23,7 +23,7 @@ struct Tuning {
   bool early_launch = true;    // start while the kernel before drains, on Hopper and later
   int staging_kib = 32 << 10;  // of the inbox, at most; more than fits is sent in pieces
   bool direct = true;          // false stages everything, for offsets that differ between ranks
-  int piece_kib = 64;          // on LSA, what a block stages at a time, for all ranks together
+  int piece_kib = 32;          // on LSA, what a block stages at a time for each rank
   int one_shot_kib = 1024;     // up to this much from all ranks, each rank sums all of a staged all-reduce
   int streaming_mib = 8;       // staged data of at least this size leaves L2 first
   int bulk_kib = 1024;         // from this much per peer, Hopper's copy engine moves what needs no staging
@@ -54,7 +54,7 @@ template <class D> class Collectives {
       mailbox_ = Mailbox<uint4>(ctx, mailbox_bytes_ / 16);
     }
     if (!uses_gin) {
-      const size_t piece = std::min(size_t(std::max(tuning.piece_kib, 1)) * 1024 / ranks_, largest ? largest : cap);
+      const size_t piece = std::min({size_t(std::max(tuning.piece_kib, 1)) * 1024, cap / blocks_ + 1, largest ? largest : cap});
       cells_.size = (piece + 127) / 128 * 8, cells_.first_slot = blocks_ + 2 * lanes_;
       cells_.memory = Buffer<uint4>::scratch(ctx, size_t(2 * blocks_) * 2 * ranks_ * cells_.size);
     }
@@ -279,8 +279,8 @@ template <class D> class Collectives {
       if (route.bytes <= mailbox_bytes_) return post<T, reduces>(route, stream, in, out);
       const size_t share = F == Form::all_reduce_twice ? (route.bytes / ranks_ / 128 + 1) * 128 : route.bytes;
       const size_t vectors = (share + 15) / 16, least = size_t(tuning_.threads) * tuning_.bytes_per_thread / 16 / ranks_ + 1;
-      // Forms that stage only this rank's own data have the other senders' cells too.
-      const size_t most = cells_.size * (F == Form::all_gather || F == Form::all_reduce_once ? ranks_ : 1);
+      // Forms that stage only this rank's own data have the next sender's cell too.
+      const size_t most = cells_.size * (F == Form::all_gather || F == Form::all_reduce_once ? std::min(ranks_, 2) : 1);
       const size_t blocks = std::clamp<size_t>(vectors / least, 1, 2 * blocks_), turns = (vectors - 1) / (blocks * most) + 1;
       const int piece = ((vectors - 1) / (blocks * turns) / 8 + 1) * 8;
       const CachePolicy cache = route.bytes >> 20 >= size_t(tuning_.streaming_mib) ? CachePolicy::streaming : CachePolicy::normal;

@@ -10,11 +10,7 @@ namespace cuco_ray::detail {
 
 constexpr int max_threads = 512, bulk_threads = 128;
 
-#ifdef CUCO_SIM
-constexpr bool hopper_or_later = true;
-#else
 constexpr bool hopper_or_later = std::min({__CUDA_ARCH_LIST__}) >= 900;
-#endif
 
 // Who sends what to whom. A buffer with no window is local memory, reached through staging.
 struct Route {
@@ -39,12 +35,8 @@ __device__ __forceinline__ void follow_stream() {
 }
 
 template <class... Args>
-ncclResult_t launch(void (*kernel)(Args...), int blocks, int threads, [[maybe_unused]] bool early, cudaStream_t stream,
+ncclResult_t launch(void (*kernel)(Args...), int blocks, int threads, bool early, cudaStream_t stream,
                     std::type_identity_t<Args>... args) {
-#ifdef CUCO_SIM
-  kernel<<<blocks, threads, 0, stream>>>(args...);
-  return ncclSuccess;
-#else
   cudaLaunchAttribute overlap = {};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -52,7 +44,6 @@ ncclResult_t launch(void (*kernel)(Args...), int blocks, int threads, [[maybe_un
   const cudaError_t error = cudaLaunchKernelEx(&config, kernel, args...);
   if (error != cudaSuccess) throw std::runtime_error(std::string("a collective's launch: ") + cudaGetErrorString(error));
   return ncclSuccess;
-#endif
 }
 
 // Part `index` of `parts` of some bytes. The cuts fall on the cache lines of `address`.

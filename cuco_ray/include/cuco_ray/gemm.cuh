@@ -52,12 +52,8 @@
 #include <type_traits>
 
 #include <cuco_ray/context.cuh>
-#ifdef CUCO_SIM
-#include <cuco_ray/gemm_sim.cuh>
-#else
 #include <cuco_ray/gemm_hopper.cuh>
 #include <cuco_ray/gemm_portable.cuh>
-#endif
 
 namespace cuco_ray {
 
@@ -104,12 +100,8 @@ class Gemm {
   static_assert(sizeof(In) == 2 || !Format::b_by_k, "the tensor cores take fp8 only in the nt layout");
   static_assert(Act == Activation::none || (sizeof(In) == 2 && sizeof(Out) == 2 && !Format::b_by_k),
                 "swiglu needs 16-bit operands and tiles, in the nt layout");
-#ifdef CUCO_SIM
-  using Loop = detail::SimulatedLoop<TileM, Act, Format>;
-#else
   using Loop = std::conditional_t<ptx::hopper && Path == GemmPath::best, detail::HopperLoop<TileM, Cluster, Act, Format>,
                                   detail::PortableLoop<TileM, Act, Format>>;
-#endif
 
  public:
   static constexpr int threads = Loop::threads, tile_m = TileM;
@@ -135,15 +127,11 @@ class Gemm {
   // the dynamic shared memory, and the kernel may declare 2 KiB of its own.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Gemm, Parameters...), cudaStream_t stream, Arguments... arguments) const {
-#ifdef CUCO_SIM
-    kernel<<<blocks_, threads, 0, stream>>>(*this, arguments...);
-#else
     cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {unsigned(loop_.cluster()), 1, 1}}};
     const cudaLaunchConfig_t config{dim3(blocks_), dim3(threads), Loop::shared_bytes, stream, &cluster, loop_.cluster() > 1};
     cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Loop::shared_bytes);
     if (!error) error = cudaLaunchKernelEx(&config, kernel, *this, arguments...);
     if (error) throw std::runtime_error(std::string("Gemm::launch failed: ") + cudaGetErrorString(error));
-#endif
   }
 
   // Every thread calls it. epilogue(const Tile&) gets each finished tile.
@@ -151,7 +139,7 @@ class Gemm {
 
   // Groups of rows in a chosen order, each with its own matrix of b and a size that only the device need know.
   // Blocks take the tiles in turn, group after group, and each block runs its own in order.
-  //   group_at(g) -> GemmGroup     Any thread may ask, in order of g. It may wait for a peer, but not for a hook.
+  //   group_at(g) -> GemmGroup     One thread or several ask, in order of g. It may wait for a peer, but not for a hook.
   //   ready(const GemmPlace&)      One thread, before each tile's rows of a are read, and up to a tile ahead of the
   //                                product: wait for them here, as ncclCoopThread().
   //   background(const GemmCrew&)  Does a microsecond or two of other work and says whether more is left. On Hopper
@@ -163,8 +151,8 @@ class Gemm {
   }
 
   // gemm.with(finish).run(...) puts finish(row, col, float sum) in the tile in place of each sum, before it is rounded:
-  // a bias, an activation, GemmScales. It runs on the multiplying warps, after ready(), and more than once for a place
-  // at an edge, so keep it short and free of side effects.
+  // a bias, an activation, GemmScales. It runs on the multiplying warps, after ready(), and more than once for
+  // some places, so keep it short and free of side effects.
   template <class Finish> __device__ __forceinline__ auto with(Finish finish) const {
     return detail::Finished<Loop, Finish>{loop_, finish};
   }

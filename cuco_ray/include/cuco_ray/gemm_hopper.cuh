@@ -5,39 +5,46 @@
 // So a tile travels to the peers while the next is multiplied. A warpgroup holds 64 rows: with 128-row tiles the two
 // cooperate, and with 64-row tiles they take turns, one multiplying while the other stages its result.
 #pragma once
-#include <algorithm>
-
-#include <cuco_ray/gemm_tiles.cuh>
+#include <cuco_ray/gemm_cut.cuh>
 #include <cuco_ray/gemm_wgmma.cuh>
+
+// For what every width of tile repeats. The simulator inlines all else, and would take twice as long to compile.
+#ifdef CUCO_SIM
+#define CUCO_LARGE __device__ __attribute__((noinline, flatten))
+#else
+#define CUCO_LARGE __device__ __forceinline__
+#endif
 
 namespace cuco_ray::detail {
 
 template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop {
+  using Cut = HopperCut<TileM, Act, Format>;
   using In = typename Format::In;
   using Out = typename Format::Out;
   using Problem = GemmProblemOf<In>;
 
  public:
-  static constexpr int threads = 384;
-  static constexpr int shared_bytes = 225 << 10;  // leaves 2 KiB for the kernel's own
+  static constexpr int threads = 384, shared_bytes = Cut::shared_bytes;
   Tiling tiling;
 
-  HopperLoop(const Problem& p, const GemmTuning& tuning, int sms) : cluster_(Cluster ? Cluster : best_cluster(p, sms)) {
-    const Cut cut = best_cut(p, tuning, std::max(sms / cluster_, 1));
+  HopperLoop(const Problem& p, const GemmTuning& tuning, int sms) : cluster_(Cluster ? Cluster : Cut::best_cluster(p, sms)) {
+    const Cut cut = Cut::best(p, tuning, cluster_, sms);
     tiling = tiling_of(p, tuning, TileM, cut.width / halves);
-    if (cut.piece < cut.width) tiling.whole_turns = cut.whole_turns, tiling.piece_cols = cut.piece / halves;
-    row_clocks_ = passes > 1 ? 0 : int(ceil_div<int64_t>(p.k, slice) * slice_clocks(cut.width) / TileM * tuning.pace / 100);
+    tiling.whole_turns = cut.whole_turns, tiling.piece_cols = cut.piece / halves;
+    stage_room_ = cut.stage_room();
+    row_clocks_ = passes > 1 ? 0 : int(ceil_div<int64_t>(p.k, slice) * Cut::slice_clocks(cut.width) / TileM * tuning.pace / 100);
     for (int i = 0; i < 1 + (cut.piece < cut.width); ++i) {
-      const int width = i ? cut.piece : cut.width;
-      rings_[i].width = width;
-      rings_[i].stages = std::min(stages_that_fit(width, cut.width), tuning.stages ? std::max(tuning.stages, 2) : max_stages);
-      rings_[i].b = Format::b_by_k ? ptx::tensor_map(p.b, p.k, p.n, slice / cluster_, panel, p.matrices)
-                                   : ptx::tensor_map(p.b, p.matrices * halves * p.n, p.k, width / 2, slice);
+      const int width = widths_[i] = i ? cut.piece : cut.width;
+      stages_[i] = std::min(cut.stages_that_fit(width), tuning.stages ? std::max(tuning.stages, 2) : max_stages);
+      b_[i] = Format::b_by_k ? ptx::tensor_map(p.b, p.k, p.n, slice / cluster_, panel, p.matrices)
+                             : ptx::tensor_map(p.b, p.matrices * halves * p.n, p.k, width / 2, slice);
     }
-    stage_room_ = stage_room(cut.width);
+    // Matrix i of the second map is the TileM rows before row i. So a load can stop at any row, and reads none of
+    // the next group's, which may still be arriving.
     const auto map_of_a = [&](const In* data, int64_t rows) {
-      return Format::a_by_k ? ptx::tensor_map(data, p.k, std::max<int64_t>(rows, 8), slice, panel)
-                            : ptx::tensor_map(data, std::max<int64_t>(rows, 1), p.k, TileM, slice);
+      if (Format::a_by_k) return ptx::tensor_map(data, p.k, std::max<int64_t>(rows, 8), slice, panel);
+      const auto before = reinterpret_cast<const In*>(uintptr_t(data) - TileM * p.k * sizeof(In));
+      return ptx::tensor_map(before, TileM, p.k, TileM, slice, rows + 1, 1);
     };
     if (p.a) a_ = map_of_a(p.a, p.m);
     for (int i = 0; i < Problem::max_sources; ++i)
@@ -54,128 +61,71 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that whole warps branch together
     open(shared);
     if (warp < 8) {
-      Progress<Walk> progress(walk, warp / team_warps);
+      Progress progress{0, warp < team_warps, warp < team_warps};
 #pragma unroll 1
-      while (progress.more)
-        with_width(Widths(), rings_[progress.walk.in_pieces()].width, [&]<int Width>() { multiply<Width>(shared, progress, finish, warp); });
+      for (Kind kind; (kind = shared.order(progress.tile).kind) != none;)
+        with_width(typename Cut::Widths(), widths_[kind], [&]<int Width>() { multiply<Width>(shared, kind, progress, finish, warp); });
     } else if (warp < 11) {
-      drain(shared, walk, epilogue, background);
-    } else if (threadIdx.x == 11 * 32) {
+      drain(shared, epilogue, background);
+    } else if (threadIdx.x == loader) {
       load(shared, walk, ready);
     }
     // Nothing is left to hide the last epilogue behind, so every thread helps.
     __syncthreads();
-    const Staged last = *shared.last;
+    const Order last = shared.orders[queue];
     if (last.place.rows > 0) epilogue(tile_at(shared, last, GemmCrew(threadIdx.x, threads), 0));
     if (threadIdx.x < Shared::barriers) ptx::mbarrier_invalidate(shared.barrier(threadIdx.x));
     __syncthreads();
   }
 
  private:
-  template <int...> struct List {};
-  using Widths = std::conditional_t<Format::b_by_k, List<64, 128, 192, 256>,
-                                    List<32, 64, 96, 128, 144, 160, 176, 192, 208, 224, 240, 256>>;
-  static constexpr int row_bytes = 128, slice = row_bytes / sizeof(In);  // a stage has one swizzled row's worth of k
-  // An operand whose rows run along k is loaded in panels of `slice` rows and 64 columns.
-  static constexpr int panel = 64, panel_bytes = panel * row_bytes;
-  static constexpr int atom_bytes = 1024;  // eight swizzled rows, the unit of swizzling and of alignment
-  static constexpr int narrowest = Format::b_by_k ? panel : 32;
-  static constexpr int max_stages = 8, crew_threads = 96;
-  static constexpr int halves = Act == Activation::swiglu ? 2 : 1;  // rows of b for a column of the result
-  static constexpr int passes = sizeof(Out) / 2;
+  static constexpr int row_bytes = Cut::row_bytes, slice = Cut::slice, panel = Cut::panel, panel_bytes = Cut::panel_bytes;
+  static constexpr int atom_bytes = Cut::atom_bytes, halves = Cut::halves, passes = Cut::passes, max_stages = Cut::max_stages;
+  static constexpr int crew_threads = 96, loader = 11 * 32;
   static constexpr int teams = 128 / TileM, team_warps = TileM / 16;  // a team multiplies one tile
 
-  __host__ __device__ static constexpr int stage_bytes(int width) { return (TileM + width) * row_bytes; }
+  // Whole tiles and pieces each have a ring of stages. The second takes over the first's memory, for more, smaller stages.
+  enum Kind { whole, piece, none };
 
-  static int widest(int limit) {
-    limit = std::clamp(limit, narrowest, 256);
-    return limit - limit % (Format::b_by_k ? panel : limit < 128 ? 32 : 16);
-  }
-
-  static int stage_room(int width) {
-    const int room = shared_bytes - 2 * atom_bytes - TileM * tile_pitch(width / halves / passes) * int(sizeof(Out));
-    return room / atom_bytes * atom_bytes;
-  }
-  static int stages_that_fit(int width, int widest) { return std::min(stage_room(widest) / stage_bytes(width), max_stages); }
-
-  static int slice_clocks(int width) { return TileM * width / 32; }  // at the tensor cores' full rate
-
-  // Rows in memory that straddle cache lines double the load on L2.
-  static bool straddles(const Problem& p) {
-    return ((Format::a_by_k ? p.m : p.k) | (Format::b_by_k ? p.n : p.k)) * sizeof(In) % 128;
-  }
-
-  // Pairs spare L2, but waste a block on each share with an odd number of tile rows.
-  static int best_cluster(const Problem& p, int sms) {
-    const int64_t down = ceil_div<int64_t>(p.m / p.shares, TileM);
-    return straddles(p) && sms % 2 == 0 && (down % 2 == 0 || down > 8) ? 2 : 1;
-  }
-
-  // Widths, in rows of b, of the tiles and of the last wave's pieces.
-  struct Cut {
-    int width, piece, whole_turns;
-    int64_t clocks;
+  // Only the loader walks the tiles, since that takes the tensor cores' warps a microsecond each time. It queues an
+  // order for each, and one to end. The stages keep it fewer than `queue` tiles ahead of the epilogue.
+  static constexpr int queue = 16;
+  struct Order {
+    GemmPlace place;
+    Kind kind;
   };
 
-  // The time is the number of waves times a tile's. A slice is bound by the tensor cores, by the rate of loads or by
-  // their latency. The constants are clocks, fitted on an H200.
-  Cut best_cut(const Problem& p, const GemmTuning& tuning, int clusters) const {
-    const auto wave_clocks = [&](int width, int widest) {
-      const int math = slice_clocks(width), latency = straddles(p) ? 2300 : 2000;
-      const int clocks = std::max({math, stage_bytes(width) / 64, (latency + math) / stages_that_fit(width, widest)}) + 32;
-      return ceil_div<int64_t>(p.k, slice) * clocks + 2800;
-    };
-    const auto cut_at = [&](int width) {
-      const int64_t share = ceil_div<int64_t>(p.m / p.shares, cluster_ * TileM) * ceil_div<int64_t>(halves * p.n, width);
-      const int64_t turns = p.shares * share, left = turns % clusters, whole = turns / clusters * wave_clocks(width, width);
-      Cut cut{width, width, 0, whole + (left ? wave_clocks(width, width) : 0)};
-      if (!tuning.split || left == 0 || left > share || turns < clusters || turns > INT_MAX) return cut;
-      for (int piece = width; piece > narrowest && left * ceil_div(width, piece = widest(piece - 1)) <= clusters;)
-        if (const int64_t clocks = whole + wave_clocks(piece, width) + 1000; clocks < cut.clocks)
-          cut = {width, piece, int(turns - left), clocks};
-      return cut;
-    };
-    Cut best = cut_at(widest(tuning.tile_n ? tuning.tile_n : 256));
-    for (int width = 256; !tuning.tile_n && width > narrowest;)
-      if (const Cut cut = cut_at(width = widest(width - 1)); cut.clocks < best.clocks) best = cut;
-    return best;
-  }
-
-  template <int... Width, class Body> __device__ __forceinline__ static void with_width(List<Width...>, int width, Body body) {
+  template <int... Width, class Body> __device__ __forceinline__ static void with_width(WidthList<Width...>, int width, Body body) {
     (void)((width == Width && (body.template operator()<Width>(), true)) || ...);
   }
 
-  struct Staged {
-    GemmPlace place;
-    int cols;  // before the edge cut it
-  };
-
-  // An atom for the barriers and the last tile's place, then the stages, then the staged tile.
+  // An atom for the barriers, the queue and the last tile's order; then the stages; then the staged tile.
   struct Shared {
-    static constexpr int all_stages = 2 * max_stages, barriers = 2 * all_stages + 5;
+    static constexpr int all_stages = 2 * max_stages, barriers = 2 * all_stages + 5 + queue;
+    static_assert(8 * barriers + (queue + 1) * sizeof(Order) <= atom_bytes);
     uint32_t base;
-    Staged* last;
+    Order* orders;
     Out* tile;
 
     __device__ __forceinline__ Shared(char* memory, int stage_room) {
       memory += -ptx::shared_address(memory) % atom_bytes;
       base = ptx::shared_address(memory);
-      last = reinterpret_cast<Staged*>(memory + 8 * barriers);
+      orders = reinterpret_cast<Order*>(memory + 8 * barriers);
       tile = reinterpret_cast<Out*>(memory + atom_bytes + stage_room);
     }
     __device__ uint32_t stages() const { return base + atom_bytes; }
     __device__ uint32_t barrier(int i) const { return base + 8 * i; }
-    __device__ uint32_t full(bool pieces, int stage) const { return barrier(2 * stage + pieces); }
-    __device__ uint32_t empty(bool pieces, int stage) const { return barrier(all_stages + 2 * stage + pieces); }
-    __device__ uint32_t may_multiply(int team) const { return barrier(2 * all_stages + team); }
-    __device__ uint32_t may_stage(int team) const { return barrier(2 * all_stages + 2 + team); }
-    __device__ uint32_t staged() const { return barrier(2 * all_stages + 4); }
-  };
+    __device__ uint32_t ordered(unsigned tile) const { return barrier(tile % queue); }
+    __device__ uint32_t full(Kind kind, int stage) const { return barrier(queue + kind * max_stages + stage); }
+    __device__ uint32_t empty(Kind kind, int stage) const { return full(kind, stage) + 8 * all_stages; }
+    __device__ uint32_t may_multiply(int team) const { return barrier(queue + 2 * all_stages + team); }
+    __device__ uint32_t may_stage(int team) const { return may_multiply(2 + team); }
+    __device__ uint32_t staged() const { return may_multiply(4); }
 
-  // The stages of whole tiles, or of pieces. The second ring takes over the first's memory, for more and smaller stages.
-  struct Ring {
-    CUtensorMap b;
-    int width, stages;
+    __device__ __forceinline__ const Order& order(unsigned tile) const {
+      ptx::mbarrier_wait(ordered(tile), tile / queue % 2);
+      return orders[tile % queue];
+    }
   };
 
   // A position in a ring.
@@ -191,27 +141,36 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
   };
 
   // What the multiplying warps carry from one width to the next.
-  template <class Walk> struct Progress {
-    Walk walk;
-    GemmPlace place{};
-    bool more;
-    int tile = 0, turn, staging;  // the last two are parities; the first team starts without waiting
-
-    __device__ __forceinline__ Progress(Walk start, int team) : walk(start), more(walk.next(place)), turn(team == 0), staging(turn) {}
+  struct Progress {
+    unsigned tile;
+    int turn, staging;  // parities; the first team starts without waiting
   };
 
-  __device__ __forceinline__ int slices() const { return ceil_div(tiling.k, slice); }
+  __device__ __forceinline__ int slices() const { return unsigned(tiling.k + slice - 1) / slice; }
 
-  __device__ __forceinline__ GemmTileOf<Out> tile_at(const Shared& shared, Staged staged, GemmCrew crew, int row_clocks) const {
-    return {staged.place, crew, shared.tile, tile_pitch(staged.cols), tiling.n, row_clocks};
+  __device__ __forceinline__ GemmTileOf<Out> tile_at(const Shared& shared, const Order& order, GemmCrew crew, int row_clocks) const {
+    return {order.place, crew, shared.tile, tile_pitch(pass_cols(order.kind)), tiling.n, row_clocks};
+  }
+
+  __device__ __forceinline__ int pass_cols(Kind kind) const { return (kind == piece ? tiling.piece_cols : tiling.cols) / passes; }
+
+  __device__ __forceinline__ Order pass_of(Order order, int pass) const {
+    if constexpr (passes > 1) {
+      const int cols = pass_cols(order.kind);
+      GemmPlace& place = order.place;
+      place.col += pass * cols, place.index = place.index * passes + pass;
+      place.cols = min(cols, place.cols - pass * cols);
+      if (place.cols <= 0) place.rows = 0;
+    }
+    return order;
   }
 
   __device__ __forceinline__ void open(const Shared& shared) const {
-    if (threadIdx.x == 64) ptx::tma_prefetch(rings_[0].b);
-    if (threadIdx.x == 96 && !has_source_) ptx::tma_prefetch(a_);
+    if (threadIdx.x == 64) ptx::tma_prefetch(b_[whole]);
+    if (threadIdx.x == 96 && tiling.m && (has_source_ & 1 || !has_source_)) ptx::tma_prefetch(has_source_ ? sources_[0] : a_);
     if (threadIdx.x < Shared::barriers) {
       const uint32_t barrier = shared.barrier(threadIdx.x);
-      ptx::mbarrier_init(barrier, barrier < shared.empty(0, 0)       ? 1
+      ptx::mbarrier_init(barrier, barrier < shared.empty(whole, 0)   ? 1
                                   : barrier < shared.may_multiply(0) ? cluster() * team_warps
                                   : barrier < shared.may_stage(0)    ? team_warps
                                   : barrier < shared.staged()        ? crew_threads
@@ -222,43 +181,46 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     if (cluster() > 1) ptx::cluster_sync();
   }
 
-  __device__ __forceinline__ void load_a(uint32_t to, uint32_t full, const CUtensorMap& map, int row, int k) const {
+  __device__ __forceinline__ void load_a(uint32_t to, uint32_t full, const CUtensorMap& map, int row, int rows, int k) const {
     if constexpr (Format::a_by_k) {
       for (int i = 0; i < TileM / panel; ++i) ptx::tma_load(to + i * panel_bytes, map, full, row + i * panel, k);
     } else {
-      ptx::tma_load(to, map, full, k, row);
+      ptx::tma_load(to, map, full, k, TileM - rows, row + rows);
     }
   }
 
   // In two halves, which a cluster's blocks load for each other.
-  __device__ __forceinline__ void load_b(uint32_t to, uint32_t full, const Ring& ring, const GemmPlace& place, int k) const {
+  __device__ __forceinline__ void load_b(uint32_t to, uint32_t full, Kind kind, const GemmPlace& place, int k) const {
     const int half = blockIdx.x % 2;
     if constexpr (Format::b_by_k) {
-      for (int col = place.col; col < place.col + ring.width; col += panel, to += panel_bytes) {
-        if (cluster() == 1) ptx::tma_load(to, ring.b, full, col, k, place.matrix);
-        else ptx::tma_multicast(to + half * panel_bytes / 2, ring.b, full, col, k + half * slice / 2, place.matrix, 0b11);
+      for (int col = place.col; col < place.col + widths_[kind]; col += panel, to += panel_bytes) {
+        if (cluster() == 1) ptx::tma_load(to, b_[kind], full, col, k, place.matrix);
+        else ptx::tma_multicast(to + half * panel_bytes / 2, b_[kind], full, col, k + half * slice / 2, place.matrix, 0b11);
       }
     } else {
-      const int half_bytes = ring.width / 2 * row_bytes, half_rows = halves == 2 ? tiling.n : ring.width / 2;
+      const int half_bytes = widths_[kind] / 2 * row_bytes, half_rows = halves == 2 ? tiling.n : widths_[kind] / 2;
       const int row = place.matrix * halves * tiling.n + place.col;
-      if (cluster() == 1) ptx::tma_load(to, ring.b, full, k, row), ptx::tma_load(to + half_bytes, ring.b, full, k, row + half_rows);
-      else ptx::tma_multicast(to + half * half_bytes, ring.b, full, k, row + half * half_rows, 0b11);
+      if (cluster() == 1) ptx::tma_load(to, b_[kind], full, k, row), ptx::tma_load(to + half_bytes, b_[kind], full, k, row + half_rows);
+      else ptx::tma_multicast(to + half * half_bytes, b_[kind], full, k, row + half * half_rows, 0b11);
     }
   }
 
   template <class Walk, class Ready> __device__ __forceinline__ void load(const Shared& shared, Walk walk, Ready& ready) const {
     ptx::fence_proxy_async_shared();  // an earlier run may have staged a tile here
-    Cursor at{rings_[0].stages};
-    bool pieces = false;
+    Kind ring = whole;
+    Cursor at{stages_[ring]};
     const auto empty_ring = [&] {
-      for (int i = 0; i < at.stages; ++i, at.advance()) ptx::mbarrier_wait(shared.empty(pieces, at.stage), at.parity ^ 1);
+#pragma unroll 1
+      for (int i = 0; i < at.stages; ++i, at.advance()) ptx::mbarrier_wait(shared.empty(ring, at.stage), at.parity ^ 1);
     };
-    bool backwards = false;  // every other tile starts at the end of k, which the one before has left in L2
-    for (GemmPlace place; walk.next(place); backwards = !backwards) {
+    for (unsigned tile = 0;; ++tile) {
+      GemmPlace place{};
+      const Kind kind = !walk.next(place) ? none : walk.in_pieces() ? piece : whole;
+      shared.orders[tile % queue] = {place, kind};
+      ptx::mbarrier_arrive(shared.ordered(tile));
+      if (kind == none) break;
       if (place.rows > 0) ready(place);
-      if (walk.in_pieces() != pieces) ptx::tma_prefetch(rings_[1].b), empty_ring(), pieces = true, at = {rings_[1].stages};
-      const Ring& ring = rings_[pieces];
-      const int bytes = stage_bytes(ring.width);
+      if (kind != ring) ptx::tma_prefetch(b_[kind]), empty_ring(), ring = kind, at = {stages_[kind]};
       ptx::fence_proxy_async_global();  // the rows may have come by ordinary stores
       // A place with no rows loads zeros, from beyond the end of the matrix that its partner reads.
       const int row = place.rows > 0 ? place.row : place.row - TileM;
@@ -267,13 +229,16 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
       const bool sourced = index < Problem::max_sources && has_source_ >> index & 1;
       const CUtensorMap& map = sourced ? sources_[index] : a_;
       const int first = place.rows <= 0 ? tiling.m : sourced ? row - share * tiling.share_rows : row;
+      const int bytes = Cut::stage_bytes(widths_[kind]);
+#pragma unroll 1
       for (int i = 0; i < slices(); ++i, at.advance()) {
-        const int k = (backwards ? slices() - 1 - i : i) * slice;
-        const uint32_t full = shared.full(pieces, at.stage), a = shared.stages() + at.stage * bytes;
-        ptx::mbarrier_wait(shared.empty(pieces, at.stage), at.parity ^ 1);
+        // Every other tile starts at the end of k, which the one before has left in L2.
+        const int k = (tile % 2 ? slices() - 1 - i : i) * slice;
+        const uint32_t full = shared.full(kind, at.stage), a = shared.stages() + at.stage * bytes;
+        ptx::mbarrier_wait(shared.empty(kind, at.stage), at.parity ^ 1);
         ptx::mbarrier_expect(full, bytes);
-        load_a(a, full, map, first, k);
-        load_b(a + stage_bytes(0), full, ring, place, k);
+        load_a(a, full, map, first, max(place.rows, 0), k);
+        load_b(a + Cut::stage_bytes(0), full, kind, place, k);
       }
     }
     // The other block's warps arrive on these barriers, which must outlive that.
@@ -281,37 +246,38 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
   }
 
   // Takes the whole tiles, or the pieces.
-  template <int Width, class Walk, class Finish>
-  __device__ __forceinline__ void multiply(const Shared& shared, Progress<Walk>& progress, const Finish& finish, int warp) const {
-    const bool pieces = progress.walk.in_pieces();
-    const int team = warp / team_warps, lane = threadIdx.x % 32, first_row = warp % team_warps * 16;
+  template <int Width, class Finish>
+  CUCO_LARGE void multiply(const Shared& shared, Kind kind, Progress& progress, const Finish& finish, int warp) const {
+    const int team = teams > 1 ? warp / team_warps : 0, lane = threadIdx.x % 32, first_row = warp % team_warps * 16;
     const auto descriptor = [&](int row, bool by_k) {
       return ptx::wgmma_descriptor(shared.stages() + row * row_bytes, by_k ? panel_bytes : 16, atom_bytes, row_bytes);
     };
     const uint64_t a = descriptor(first_row / 64 * 64, Format::a_by_k), b = descriptor(TileM, Format::b_by_k);
+    kind = Kind(__shfl_sync(~0u, int(kind), 0));
     const auto release = [&](int stage) {
       if (lane >= cluster()) return;
-      if (cluster() == 1) ptx::mbarrier_arrive(shared.empty(pieces, stage));
-      else ptx::mbarrier_arrive_in(shared.empty(pieces, stage), lane);
+      if (cluster() == 1) ptx::mbarrier_arrive(shared.empty(kind, stage));
+      else ptx::mbarrier_arrive_in(shared.empty(kind, stage), lane);
     };
-    Cursor at{rings_[pieces].stages};
+    Cursor at{stages_[kind]};
     float sums[Width / 2] = {};  // left undefined, every width's sums would count as live throughout a caller's loop
     // Descriptors count in 16 bytes, and a stage takes four instructions.
     const auto product = [&](int stage, int quarter, bool accumulate) {
-      const auto offset = [&](bool by_k) { return stage * (stage_bytes(Width) / 16) + quarter * (by_k ? row_bytes : 2); };
+      const auto offset = [&](bool by_k) { return unsigned(stage * (Cut::stage_bytes(Width) / 16) + quarter * (by_k ? row_bytes : 2)); };
       ptx::wgmma<In, Format::a_by_k, Format::b_by_k>(sums, a + offset(Format::a_by_k), b + offset(Format::b_by_k), accumulate);
     };
-    while (progress.more && progress.walk.in_pieces() == pieces) {
-      if (progress.tile++ % teams != team) {
-        at.skip(slices());
-        progress.more = progress.walk.next(progress.place);
+    for (bool more = true; more; ++progress.tile) {
+      const GemmPlace& place = shared.orders[progress.tile % queue].place;
+      const auto look_ahead = [&] { more = __all_sync(~0u, shared.order(progress.tile + 1).kind == kind); };
+      if (progress.tile % teams != team) {
+        at.skip(slices()), look_ahead();
         continue;
       }
       if constexpr (teams > 1) ptx::mbarrier_wait(shared.may_multiply(team), progress.turn), progress.turn ^= 1;
       int previous = 0;
 #pragma unroll 1
       for (int i = 0; i < slices(); ++i, at.advance()) {
-        ptx::mbarrier_wait(shared.full(pieces, at.stage), at.parity);
+        ptx::mbarrier_wait(shared.full(kind, at.stage), at.parity);
         // One instruction keeps the tensor cores busy while the stage before is handed back, as early as can be.
         ptx::wgmma_fence();
         product(at.stage, 0, i > 0);
@@ -323,15 +289,14 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
         for (int j = 1; j < 4; ++j) product(at.stage, j, true);
         ptx::wgmma_commit();
         previous = at.stage;
+        if (i == 0) warm_up(finish, place);
       }
       if (teams > 1 && lane == 0) ptx::mbarrier_arrive(shared.may_multiply(team ^ 1));
-      const GemmPlace place = progress.place;
-      progress.more = progress.walk.next(progress.place);  // while the tensor cores finish
+      look_ahead();
       ptx::wgmma_wait<0>();
       ptx::pin(sums);
       release(previous);
-
-      if (place.rows > 0) conclude<Width / halves>(sums, finish, place, first_row + lane / 4, lane % 4 * 2);
+      if (std::is_same_v<Finish, Unchanged> || place.rows > 0) conclude<Width / halves>(sums, finish, place, first_row + lane / 4, lane % 4 * 2);
 #pragma unroll
       for (int pass = 0; pass < passes; ++pass, progress.staging ^= 1) {
         ptx::mbarrier_wait(shared.may_stage(team), progress.staging);
@@ -341,10 +306,18 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     }
   }
 
+  // Brings what the hook reads into L1 while the tensor cores have work.
+  template <class Finish> __device__ __forceinline__ static void warm_up(const Finish& finish, const GemmPlace& place) {
+    if (std::is_same_v<Finish, Unchanged> || place.rows <= 0) return;
+    const int thread = threadIdx.x % (2 * TileM);
+    float result[] = {finish(place.row + min(thread / 2, place.rows - 1), place.col + min(thread * teams, place.cols - 1), 1)};
+    ptx::pin(result);
+  }
+
   // sums[4 j] to sums[4 j + 3] are two pairs in columns 8 j to 8 j + 7, the second eight rows below the first.
   // Beyond an edge, the hook is given the last row or the last columns.
   template <int Cols, int Count, class Finish>
-  __device__ __forceinline__ static void conclude(float (&sums)[Count], const Finish& finish, const GemmPlace& place, int row, int col) {
+  __device__ __forceinline__ static void conclude(float (&sums)[Count], const Finish& finish, GemmPlace place, int row, int col) {
     const int rows[] = {place.row + min(row, place.rows - 1), place.row + min(row + 8, place.rows - 1)};
 #pragma unroll
     for (int i = 0; i < Cols / 2; ++i) {
@@ -369,30 +342,28 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
   }
 
   // Runs the epilogue of every tile but the last, and background work while no tile waits.
-  template <class Walk, class Epilogue, class Background>
-  __device__ __forceinline__ void drain(const Shared& shared, Walk walk, Epilogue& epilogue, Background& background) const {
+  template <class Epilogue, class Background>
+  __device__ __forceinline__ void drain(const Shared& shared, Epilogue& epilogue, Background& background) const {
     const GemmCrew crew(threadIdx.x - 256, crew_threads);
     bool busy = background(crew);
-    GemmPlace following{};
-    Staged staged{};
-    bool more = walk.next(following);
-    for (int count = 0; more; ++count) {
-      const int pass = count % passes;
-      staged = {pass_of<passes>(following, pass, walk.cols() / passes), walk.cols() / passes};
-      if (pass == passes - 1 && !(more = walk.next(following))) break;
+    Order last{};
+#pragma unroll 1
+    for (unsigned count = 0; shared.order(count / passes).kind != none; ++count) {
       while (busy && !crew.any(ptx::mbarrier_test(shared.staged(), count % 2))) busy = background(crew);
       ptx::mbarrier_wait(shared.staged(), count % 2);
-      if (staged.place.rows > 0) epilogue(tile_at(shared, staged, crew, row_clocks_));
+      const Order order = pass_of(shared.order(count / passes), count % passes);
+      if (shared.order((count + 1) / passes).kind == none) last = order;
+      else if (order.place.rows > 0) epilogue(tile_at(shared, order, crew, row_clocks_));
       ptx::mbarrier_arrive(shared.may_stage((count + 1) / passes % teams));
     }
     while (busy) busy = background(crew);
-    if (crew.leader()) *shared.last = staged;
+    if (crew.leader()) shared.orders[queue] = last;
   }
 
-  CUtensorMap a_, sources_[Problem::max_sources];
-  Ring rings_[2];
-  int first_source_, has_source_ = 0;  // a bit for each source
   int cluster_, stage_room_, row_clocks_;
+  int widths_[2], stages_[2];          // by Kind
+  int first_source_, has_source_ = 0;  // a bit for each source
+  CUtensorMap a_, b_[2], sources_[Problem::max_sources];
 };
 
 }  // namespace cuco_ray::detail

@@ -5,6 +5,29 @@
 
 namespace cuco_ray::detail {
 
+// Part of a matrix in memory.
+template <class In> struct Operand {
+  const In* first;
+  int64_t stride;
+};
+
+// Finds the rows of a, and the columns of the result in b.
+template <class Format, int Halves> struct Operands {
+  using In = typename Format::In;
+  GemmProblemOf<In> problem;
+
+  __device__ __forceinline__ Operand<In> a(const Tiling& tiling, int row) const {
+    const unsigned index = row / tiling.share_rows - problem.first_source;
+    const In* source = index < problem.max_sources ? problem.sources[index] : nullptr;
+    const int64_t stride = !Format::a_by_k ? tiling.k : source ? tiling.share_rows : tiling.m;
+    return {(source ? source : problem.a) + (source ? row % tiling.share_rows : row) * (Format::a_by_k ? 1 : stride), stride};
+  }
+  __device__ __forceinline__ Operand<In> b(const Tiling& tiling, int matrix, int half, int col) const {
+    const In* first = problem.b + int64_t(matrix * Halves + half) * tiling.n * tiling.k;
+    return Format::b_by_k ? Operand<In>{first + col, tiling.n} : Operand<In>{first + int64_t(col) * tiling.k, tiling.k};
+  }
+};
+
 // 64 bytes of k for `Rows` rows of the result, or as many columns, in shared memory. Swizzling the 16-byte pieces keeps
 // the eight that ldmatrix reads together on different banks.
 template <class In, int Rows, bool ByK> struct PortablePanel {

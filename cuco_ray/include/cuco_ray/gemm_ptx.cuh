@@ -1,4 +1,4 @@
-// The PTX behind the tensor-core parts. The simulator cannot run it, so kernels use gemm.cuh and attention.cuh.
+// The PTX behind the tensor-core parts. Kernels use gemm.cuh and attention.cuh.
 // Shared memory is named by 32-bit addresses, from shared_address().
 #pragma once
 #include <cstdint>
@@ -86,8 +86,10 @@ CUCO_PTX void tma_multicast(uint32_t to, const CUtensorMap& map, uint32_t barrie
 
 // A map of dense [rows, cols], or with `matrices` of [matrices, rows, cols] for the 3-D load. A box row is 32, 64 or
 // 128 bytes and is swizzled by that width. What lies outside reads as zero. Cheap enough for every step.
+// Matrices are `matrix_rows` apart, by default `rows`.
 template <class T>
-CUtensorMap tensor_map(const T* data, uint64_t rows, uint64_t cols, uint32_t box_rows, uint32_t box_cols, uint64_t matrices = 0) {
+CUtensorMap tensor_map(const T* data, uint64_t rows, uint64_t cols, uint32_t box_rows, uint32_t box_cols, uint64_t matrices = 0,
+                       uint64_t matrix_rows = 0) {
   static_assert(sizeof(T) <= 2);
   static const auto encode = [] {  // kernels are not linked with the driver
     void* function = nullptr;
@@ -95,7 +97,7 @@ CUtensorMap tensor_map(const T* data, uint64_t rows, uint64_t cols, uint32_t box
     if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled: it needs CUDA 12 or later");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {cols, rows, matrices}, strides[] = {sizeof(T) * cols, sizeof(T) * cols * rows};
+  const cuuint64_t sizes[] = {cols, rows, matrices}, strides[] = {sizeof(T) * cols, sizeof(T) * cols * (matrix_rows ? matrix_rows : rows)};
   const cuuint32_t box[] = {box_cols, box_rows, 1}, steps[] = {1, 1, 1};
   const auto swizzle = box_cols * sizeof(T) == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
                        : box_cols * sizeof(T) == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;

@@ -34,6 +34,8 @@ template <class Gemm, class D> class GemmSum {
         parts_(detail::ceil_div(ctx.ranks - 1, chain_)), rows_(laps_ * rows_each(m, ctx.ranks * laps_, 2 * Gemm::tile_m)),
         channel_(ctx, uses_gin ? rows_ / Gemm::tile_m : ctx.ranks * Gemm::max_tiles(rows_, n)),
         inbox_(Buffer<T>::scratch(ctx, parts_ * int64_t(rows_) * n)) {
+    for (int turn = 0; turn < ctx.ranks - 1; ++turn)
+      if (ends_chain(turn)) senders_ = senders_ | (ctx.rank + ctx.ranks - 1 - turn) % ctx.ranks;
     if constexpr (uses_gin) outbox_ = Buffer<T>::scratch(ctx, m * n), counters_ = Buffer<unsigned>::scratch(ctx, m).data;
   }
 
@@ -57,9 +59,10 @@ template <class Gemm, class D> class GemmSum {
     auto round = channel_.begin();
     const int64_t n = gemm.n();
     const auto keep = [&](int row, int col, Values sum) {
-      if constexpr (uses_gin) Values::at(y.data + row * n + col) = sum;
-      else
-        for (int peer = 0; peer < channel_.ranks; ++peer) store_vector(&Values::at(y.on(peer) + row * n + col), sum, CachePolicy::streaming);
+      const Buffer<T> to = y + (row * n + col);
+      if constexpr (uses_gin) return void(Values::at(to.data) = sum);
+#pragma unroll 1
+      for (int peer = 0; peer < channel_.ranks; ++peer) store_vector(&Values::at(to.on(peer)), sum, CachePolicy::streaming);
     };
     const auto pass_on = [&](const typename Gemm::Tile& tile) {
       if constexpr (uses_gin)
@@ -74,6 +77,9 @@ template <class Gemm, class D> class GemmSum {
   Channel<D> channel_;
   Buffer<T> inbox_, outbox_;
   unsigned* counters_ = nullptr;
+  Ranks senders_;  // the last to write each part
+
+  __host__ __device__ bool ends_chain(int turn) const { return turn % chain_ == chain_ - 1 || turn == channel_.ranks - 2; }
 
   __host__ __device__ static int rows_each(int64_t m, int groups, int multiple) {
     return int(detail::ceil_div<int64_t>(m, groups * multiple)) * multiple;
@@ -95,12 +101,8 @@ template <class Gemm, class D> class GemmSum {
       const auto slot_for = [&](int turn) {
         return uses_gin ? (tile.row + shift) / Gemm::tile_m : (lap * ranks + turn) * Gemm::max_tiles(rows, n) + tile.index;
       };
-      const auto ends_chain = [&](int turn) { return turn % chain_ == chain_ - 1 || turn == ranks - 2; };
       if (owner == rank) {
-        Ranks senders;
-        for (int i = 0; i < ranks - 1; ++i)
-          if (ends_chain(i)) senders = senders | (rank + ranks - 1 - i) % ranks;
-        round.wait(tile, senders, slot_for(turn));
+        round.wait(tile, senders_, slot_for(turn));
         const T* parts = inbox_.data + shift * n;
         if (parts_ == 1) add<1, 11>(tile, parts, part, n, after, keep);
         else if (parts_ <= 3) add<3, 6>(tile, parts, part, n, after, keep);

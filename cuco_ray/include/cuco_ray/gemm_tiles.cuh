@@ -2,10 +2,8 @@
 #pragma once
 #include <climits>
 
-#include <cuco_ray/memory.cuh>
-#ifndef CUCO_SIM
 #include <cuco_ray/gemm_ptx.cuh>
-#endif
+#include <cuco_ray/memory.cuh>
 
 namespace cuco_ray {
 
@@ -62,21 +60,9 @@ class GemmCrew {
   __device__ __forceinline__ int thread_rank() const { return thread_; }
   __device__ __forceinline__ int size() const { return threads_; }
   __device__ __forceinline__ bool leader() const { return thread_ == 0; }
-  __device__ __forceinline__ void sync() const {
-#ifdef CUCO_SIM
-    __syncthreads();
-#else
-    ptx::barrier_sync(15, threads_);
-#endif
-  }
+  __device__ __forceinline__ void sync() const { ptx::barrier_sync(15, threads_); }
   // Synchronises too.
-  __device__ __forceinline__ bool any(bool vote) const {
-#ifdef CUCO_SIM
-    return __syncthreads_or(vote);
-#else
-    return ptx::barrier_any(15, threads_, vote);
-#endif
-  }
+  __device__ __forceinline__ bool any(bool vote) const { return ptx::barrier_any(15, threads_, vote); }
 
  private:
   int thread_, threads_;
@@ -157,15 +143,10 @@ template <class T> class GemmTileOf : public GemmPlace, public GemmCrew {
   }
 
  private:
-#ifdef CUCO_SIM
-  __device__ static unsigned now() { return 0; }
-  __device__ void keep_pace(unsigned, int) const {}
-#else
   __device__ __forceinline__ static unsigned now() { return unsigned(clock()); }
   __device__ __forceinline__ void keep_pace(unsigned start, int rows_done) const {
     while (row_clocks_ && now() - start < unsigned(rows_done * row_clocks_)) __nanosleep(40);
   }
-#endif
 
   const T* values_;
   int pitch_, n_, row_clocks_;
@@ -204,29 +185,6 @@ template <class In> Tiling tiling_of(const GemmProblemOf<In>& p, const GemmTunin
   return {int(p.m), int(p.n), int(p.k), rows, cols, tuning.band, p.shares, int(p.m / p.shares)};
 }
 
-// Part of a matrix in memory.
-template <class In> struct Operand {
-  const In* first;
-  int64_t stride;
-};
-
-// Finds the rows of a, and the columns of the result in b, for loops that load without tensor maps.
-template <class Format, int Halves> struct Operands {
-  using In = typename Format::In;
-  GemmProblemOf<In> problem;
-
-  __device__ __forceinline__ Operand<In> a(const Tiling& tiling, int row) const {
-    const unsigned index = row / tiling.share_rows - problem.first_source;
-    const In* source = index < problem.max_sources ? problem.sources[index] : nullptr;
-    const int64_t stride = !Format::a_by_k ? tiling.k : source ? tiling.share_rows : tiling.m;
-    return {(source ? source : problem.a) + (source ? row % tiling.share_rows : row) * (Format::a_by_k ? 1 : stride), stride};
-  }
-  __device__ __forceinline__ Operand<In> b(const Tiling& tiling, int matrix, int half, int col) const {
-    const In* first = problem.b + int64_t(matrix * Halves + half) * tiling.n * tiling.k;
-    return Format::b_by_k ? Operand<In>{first + col, tiling.n} : Operand<In>{first + int64_t(col) * tiling.k, tiling.k};
-  }
-};
-
 // One block's tiles. Clusters take them in turn, group after group; a cluster's blocks take tiles above one another.
 template <class GroupAt> class TileWalk {
  public:
@@ -254,7 +212,7 @@ template <class GroupAt> class TileWalk {
       const int y = ((top + within % height) << paired_) + int(blockIdx.x & paired_), x = within / height;
       const int row = y * tiling_.rows, col = x * tiling_.cols + skipped;
       place = {index_, group_.matrix, group_.first_row + row, col, min(tiling_.rows, group_.rows - row),
-               min(min(cols(), tiling_.cols - skipped), tiling_.n - col), y * across_ + x};
+               min(min(in_pieces_ ? tiling_.piece_cols : tiling_.cols, tiling_.cols - skipped), tiling_.n - col), y * across_ + x};
       turn_ += gridDim.x >> paired_;
     } while (place.cols <= 0);
     return true;
@@ -262,7 +220,6 @@ template <class GroupAt> class TileWalk {
 
   // Of the last place. After one piece there are only pieces.
   __device__ __forceinline__ bool in_pieces() const { return in_pieces_; }
-  __device__ __forceinline__ int cols() const { return in_pieces_ ? tiling_.piece_cols : tiling_.cols; }
 
  private:
   const Tiling& tiling_;
@@ -272,16 +229,6 @@ template <class GroupAt> class TileWalk {
   bool in_pieces_ = false;
   GemmGroup group_{0, 0};
 };
-
-// A tile of floats is too large for shared memory, so it goes to the epilogue in two passes of `cols` columns.
-template <int Passes> __device__ __forceinline__ GemmPlace pass_of(GemmPlace place, int pass, int cols) {
-  if constexpr (Passes > 1) {
-    place.col += pass * cols, place.index = place.index * Passes + pass;
-    place.cols = min(cols, place.cols - pass * cols);
-    if (place.cols <= 0) place.rows = 0;
-  }
-  return place;
-}
 
 }  // namespace detail
 }  // namespace cuco_ray

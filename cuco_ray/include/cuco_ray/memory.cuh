@@ -3,10 +3,7 @@
 #pragma once
 #include <cuda_pipeline.h>
 
-#include <cuco_ray/vector.cuh>
-#ifndef CUCO_SIM
 #include <cuco_ray/memory_ptx.cuh>
-#endif
 
 namespace cuco_ray {
 
@@ -48,15 +45,11 @@ __device__ __forceinline__ void for_batches(Group group, int count, Fetch fetch,
 }
 
 // Asks for the 128-byte line at `address` to be brought into L2. It neither waits nor orders anything.
-__device__ __forceinline__ void prefetch_l2(const void* address) {
-#ifndef CUCO_SIM
-  ptx::prefetch(address);
-#endif
-}
+__device__ __forceinline__ void prefetch_l2(const void* address) { ptx::prefetch(address); }
 
 // The same for `bytes` from `first` on, by one thread. On Hopper it is one instruction. Both are multiples of 16.
 __device__ __forceinline__ void prefetch_l2(const void* first, int bytes) {
-#if __CUDA_ARCH__ >= 900 && !defined(CUCO_SIM)
+#if __CUDA_ARCH__ >= 900
   ptx::bulk_prefetch(first, bytes);
 #else
   for (int at = 0; at < bytes; at += 128) prefetch_l2(static_cast<const char*>(first) + at);
@@ -86,7 +79,7 @@ template <int Stages = 5, int Bytes = 8192> class alignas(128) BulkCopier {
     const auto target = [&](int i) { return reinterpret_cast<char*>(to(i)); };
     const char* source = static_cast<const char*>(from);
     group.sync();
-#if __CUDA_ARCH__ >= 900 && !defined(CUCO_SIM)
+#if __CUDA_ARCH__ >= 900
     if (group.thread_rank() == 0) drive(copies, target, source, bytes);
 #else
     for (size_t at = 16 * group.thread_rank(); at < bytes; at += 16 * group.size()) {
@@ -102,7 +95,6 @@ template <int Stages = 5, int Bytes = 8192> class alignas(128) BulkCopier {
   char stages_[Stages][Bytes];
   uint64_t full_[Stages];
 
-#ifndef CUCO_SIM
   template <class Target> __device__ __forceinline__ void drive(int copies, Target target, const char* from, size_t bytes) {
     const unsigned pieces = (bytes + Bytes - 1) / Bytes;
     const auto stage = [&](unsigned piece) { return ptx::shared_address(stages_[piece % Stages]); };
@@ -127,7 +119,6 @@ template <int Stages = 5, int Bytes = 8192> class alignas(128) BulkCopier {
     ptx::bulk_wait<0>();
     for (int i = 0; i < Stages; ++i) ptx::mbarrier_invalidate(full(i));
   }
-#endif
 };
 
 }  // namespace cuco_ray

@@ -24,19 +24,7 @@ class Multimem {
   template <class T> __device__ __forceinline__ uint4 sum(Buffer<T> first) const {
     static_assert(sums<T>, "multimem sums float, __half and __nv_bfloat16");
     uint4 total{};
-#if defined(CUCO_SIM)
-    constexpr int count = 16 / sizeof(T);
-    struct alignas(16) Piece {
-      T values[count];
-    } each[cuco_sim::max_ranks], result;
-    const int members = cuco_sim::multimem_load(static_cast<Piece*>(address(first)), each);
-    for (int i = 0; i < count; ++i) {
-      float value = 0;
-      for (int member = 0; member < members; ++member) value += float(each[member].values[i]);
-      result.values[i] = T(value);
-    }
-    memcpy(&total, &result, sizeof total);
-#elif __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900
 #define CUCO_LOAD_SUM(TYPE)                                                              \
   asm volatile("multimem.ld_reduce.relaxed.sys.global.add" TYPE " {%0, %1, %2, %3}, [%4];" \
                : "=r"(total.x), "=r"(total.y), "=r"(total.z), "=r"(total.w) : "l"(address(first)) : "memory")
@@ -50,9 +38,7 @@ class Multimem {
 
   // Writes 16 bytes at `first`, which is aligned to 16, on every rank of the team.
   template <class T> __device__ __forceinline__ void store(Buffer<T> first, uint4 value) const {
-#if defined(CUCO_SIM)
-    cuco_sim::multimem_store(static_cast<uint4*>(address(first)), value);
-#elif __CUDA_ARCH__ >= 900  // on older GPUs the constructor has refused
+#if __CUDA_ARCH__ >= 900  // on older GPUs the constructor has refused
     asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};"
                  ::"l"(address(first)), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w) : "memory");
 #endif

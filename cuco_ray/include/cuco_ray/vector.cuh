@@ -17,13 +17,8 @@ using fp8 = __nv_fp8_e4m3;
 // Two floats, rounded to bf16 or fp16, in one word.
 template <class T> __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   uint32_t pair;
-#ifdef CUCO_SIM
-  const T values[] = {T(low), T(high)};
-  memcpy(&pair, values, sizeof pair);
-#else
   if constexpr (std::is_same_v<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-#endif
   return pair;
 }
 
@@ -55,7 +50,7 @@ template <class T> struct alignas(16) Vector16 {
 
   // Adds it to global memory: atomic for each value among all GPUs, and relaxed. Before Hopper it is slow.
   __device__ __forceinline__ void add_to(T* first) const {
-#if __CUDA_ARCH__ >= 900 && !defined(CUCO_SIM)
+#if __CUDA_ARCH__ >= 900
 #define CUCO_ADD(TYPE)                                                           \
   asm volatile("red.relaxed.sys.global.add" TYPE " [%0], {%1, %2, %3, %4};"      \
                ::"l"(__cvta_generic_to_global(first)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory")

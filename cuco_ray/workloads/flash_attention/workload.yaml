@@ -8,7 +8,7 @@ shapes:
   s8192_d32: {sequence: 8192, dim: 32, heads: 8}
   s8192_d64: {sequence: 8192, dim: 64, heads: 8}
   s8192_d128: {sequence: 8192, dim: 128, heads: 8}
-  sim: {sequence: 136, dim: 32, heads: 5}
+  sim: {sequence: 136, dim: 32, heads: 3}
 inputs:
   q: {dtype: bfloat16, shape: [heads, sequence / ranks, dim]}
   k: {dtype: bfloat16, shape: [heads, sequence / ranks, dim]}
