@@ -1,4 +1,4 @@
-"""Checks and times many kernels in one process, on ranks that share a GPU. gemm.py and collectives.py build on it.
+"""Checks and times many kernels in one process, on ranks that share a GPU. Other benchmarks build on it.
 
 A point takes milliseconds where the judge takes seconds. As in the judge, L2 is flushed, the ranks start together and
 the slowest counts. But outputs are only compared with a reference kernel's, and times are plain medians.
@@ -46,13 +46,13 @@ def build(kernel: Kernel) -> Path:
     flags = [*tools.compile_flags("sm_90a"), f"-I{parts.FOLDER}", *(f"-D{define}" for define in kernel.defines)]
     flags += [f"-DNCCL_GIN_{transport}_ENABLE=0" for transport in ("GDAKI", "GPI", "EFA_GDA")]
     if kernel != RUNNER:
-        flags += ["-shared", "-Xcompiler=-fPIC,-fno-gnu-unique,-fvisibility=hidden", f"-I{kernel.path.parent.parent}"]
+        flags += ["-shared", "-Xcompiler=-fPIC,-fno-gnu-unique,-fvisibility=hidden"]
     flags += ["-Xlinker=--no-as-needed", *tools.link_flags("cublas", "cublasLt"), "-ldl"]  # so cuBLAS loads at once
 
     def fill(folder: Path) -> None:
         subprocess.run([tools.nvcc, kernel.path, "-o", folder / "built", *flags], check=True)
 
-    key = cache.digest([*flags, kernel.path.read_text(), cache.folder_digest(parts.FOLDER)])
+    key = cache.digest([tools.identity, *kernel.defines, kernel.path.read_text(), cache.folder_digest(parts.FOLDER)])
     return cache.entry("sweep", key, fill) / "built"
 
 
