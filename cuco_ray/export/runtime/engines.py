@@ -4,15 +4,12 @@ import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
 from .spec import Dims, Spec, Tensors
-
-STEP, PREPARE = 1, 2  # what the native `run` does
 
 
 @dataclass
@@ -30,7 +27,7 @@ class Link:
         """Not collective yet. Raises ImportError or RuntimeError if this rank cannot use the library."""
         self.spec, self.device = spec, device
         self.native = importlib.import_module(f"{spec.name}._native")
-        self.native.probe(device.index)
+        self.native.start(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), device.index)
         self.handle = self.rank = self.ranks = 0
         self.difference = ""  # in what way this is not the machine that the kernel was verified for
 
@@ -54,7 +51,8 @@ class Engine:
     handle: int
     addresses: tuple[int, ...]  # of the symmetric tensors
     prepares_each_step: bool = False
-    captured: bool = False  # a CUDA graph may hold its memory
+    may_end: bool = False  # to make room for another
+    captured: bool = False  # by a CUDA graph, so it must stay after all
     lent: dict[int, torch.Tensor] = field(default_factory=dict)  # symmetric memory by its tensor's place
 
     @classmethod
@@ -92,61 +90,62 @@ class Engine:
 
     def prepare(self, weights: dict[int, torch.Tensor]) -> None:
         """`weights` has each constant input by its place."""
-        addresses = [weights[i].data_ptr() if i in weights else 0 for i in range(len(self.addresses))]
-        self.link.native.run(self.handle, self.link.stream(), self.largest, PREPARE, *addresses)
-
-    def runner(self, dims: Dims, say: Callable[[str, str], None]) -> Callable[[Tensors], list[torch.Tensor]]:
-        """The step at these sizes: from the inputs to the new outputs. Every call costs what is done in here."""
-        link, spec, handle, lent = self.link, self.link.spec, self.handle, self.lent
-        device, index, in_place = link.device, link.device.index, spec.in_place
-        work = STEP | PREPARE if self.prepares_each_step and any(kind.constant for kind in spec.inputs) else STEP
-        templates = [torch.empty(kind.shape(dims, link.ranks), dtype=kind.dtype, device="meta") for kind in spec.fresh]
-        layouts = [(tuple(template.shape), template.stride(), template.dtype) for template in templates]
-        unwritten = [place for place, kind in enumerate(spec.fresh) if not kind.role(link.rank, link.ranks)]
-        native, stream = link.native.run, torch._C._cuda_getCurrentRawStream
-        empty, address, is_contiguous = torch.empty_strided, torch.Tensor.data_ptr, torch.Tensor.is_contiguous
-
-        def run(tensors: Tensors) -> list[torch.Tensor]:
-            outputs = [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
-            if not (
-                all(map(is_contiguous, tensors))
-                and native(handle, stream(index), dims, work, *map(address, tensors), *map(address, outputs))
-            ):
-                run_on_copies(tensors, outputs)
-            if in_place:
-                increment_version([tensors[place] for place in in_place])
-            if lent:
-                increment_version(lent.values())  # so that autograd notices, if it has saved one
-            for place in unwritten:
-                outputs[place].zero_()
-            return outputs
-
-        def run_on_copies(tensors: Tensors, outputs: Tensors) -> None:
-            say("copies", "copies inputs that are not contiguous, not aligned to 256 bytes, or overlap an output")
-
-            def attempt(inputs: Tensors) -> Any:
-                return native(handle, stream(index), dims, work, *map(address, inputs), *map(address, outputs))
-
-            def copy(tensor: torch.Tensor) -> torch.Tensor:
-                return tensor.clone(memory_format=torch.contiguous_format)
-
-            copies = [t if t.is_contiguous() and t.data_ptr() % 256 == 0 else copy(t) for t in tensors]
-            if not attempt(copies):
-                attempt(copies := [*map(copy, tensors)])
-            for place in in_place:
-                if copies[place] is not tensors[place]:
-                    tensors[place].copy_(copies[place])
-
-        def run_with_memory_for_all(tensors: Tensors) -> list[torch.Tensor]:
-            whole = list(tensors)
-            for place in absent:
-                whole[place] = whole[place].new_empty(spec.inputs[place].shape(dims, link.ranks))
-            return run(whole)
-
-        return run_with_memory_for_all if (absent := spec.absent(link.rank, link.ranks)) else run
+        addresses = tuple(weights[i].data_ptr() if i in weights else 0 for i in range(len(self.addresses)))
+        self.link.native.prepare(self.handle, self.link.stream(), addresses)
 
     def close(self) -> None:
         self.link.native.destroy(self.handle)
+
+
+class Runner:
+    """An engine's step at one size: from the inputs to the new outputs."""
+
+    def __init__(self, engine: Engine, dims: Dims, say: Callable[[str, str], None]) -> None:
+        link, spec = engine.link, engine.link.spec
+        self.engine, self._spec, self._say = engine, spec, say
+        self._absent = {
+            place: spec.inputs[place].shape(dims, link.ranks) for place in spec.absent(link.rank, link.ranks)
+        }
+        self._unwritten = [place for place, kind in enumerate(spec.fresh) if not kind.role(link.rank, link.ranks)]
+        outputs = [torch.empty(kind.shape(dims, link.ranks), dtype=kind.dtype, device="meta") for kind in spec.fresh]
+        settings = (
+            engine.handle,
+            dims,
+            engine.prepares_each_step and any(kind.constant for kind in spec.inputs),
+            torch._C._dynamo.guards._empty_strided_cuda,  # what compiled code allocates with: twice as fast
+            tuple((tuple(output.shape), output.stride(), output.dtype) for output in outputs),
+            torch._C._increment_version,
+            engine.lent.values(),  # so that autograd notices, if it has saved one
+        )
+        self._step = partial(link.native.step, settings)
+        # The whole step with no Python, for a tuple of inputs. Where it gives None, call the runner itself.
+        self.direct = None if self._absent or self._unwritten or engine.may_end else self._step
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        self.engine.captured |= self.engine.may_end and torch.cuda.is_current_stream_capturing()
+        inputs = tuple(
+            t.new_empty(self._absent[place]) if place in self._absent else t for place, t in enumerate(tensors)
+        )
+        if (outputs := self._step(inputs)) is None:
+            with torch.cuda.device(self.engine.link.device):
+                if (outputs := self._step(inputs)) is None:
+                    outputs = self._on_copies(inputs)
+        for place in self._unwritten:
+            outputs[place].zero_()
+        return outputs
+
+    def _on_copies(self, tensors: Tensors) -> Tensors:
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.clone(memory_format=torch.contiguous_format)
+
+        self._say("copies", "copies inputs that are not contiguous, not aligned to 256 bytes, or overlap an output")
+        copies = tuple(t if t.is_contiguous() and t.data_ptr() % 256 == 0 else copy(t) for t in tensors)
+        if (outputs := self._step(copies)) is None:
+            outputs = self._step(copies := tuple(map(copy, tensors)))
+        for place in self._spec.in_place:
+            if copies[place] is not tensors[place]:
+                tensors[place].copy_(copies[place])
+        return outputs
 
 
 @dataclass(eq=False)

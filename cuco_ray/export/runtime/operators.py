@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _any_requires_grad, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.distributed.distributed_c10d import _resolve_process_group
 
@@ -15,7 +16,7 @@ Run = Callable[[Tensors, Numbers, Any], Sequence[torch.Tensor]]  # inputs and pr
 
 
 def needs_gradient(tensors: Tensors) -> bool:
-    return (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or forward_ad._current_level >= 0
+    return (is_grad_enabled() and _any_requires_grad(*tensors)) or forward_ad._current_level >= 0
 
 
 class _Differentiable(torch.autograd.Function):

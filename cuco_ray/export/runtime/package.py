@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _len_torch_dispatch_stack
+from torch._C import _len_torch_dispatch_stack, is_autocast_enabled
 from torch.compiler import is_compiling
+from torch.distributed import distributed_c10d as c10d
 
 from . import choice, fallback
 from .engines import Options, Weights
@@ -30,7 +31,7 @@ class Package:
         self._told: set[str] = set()
         self._operators = Operators(spec, self._run, self._gradients)
 
-    def call(self, tensors: Tensors, numbers: Numbers, group: Any) -> Sequence[torch.Tensor] | None:
+    def call(self, tensors: tuple[torch.Tensor, ...], numbers: Numbers, group: Any) -> Sequence[torch.Tensor] | None:
         """The new outputs, or None if the caller is to run the user's function.
 
         Where nothing watches the dispatcher this goes round it, as its way through Python costs more than all the rest.
@@ -43,11 +44,13 @@ class Package:
         if plan.run is None and self.spec.function:
             return None
         if not needs_gradient(tensors):
-            return plan.run(tensors) if plan.run else self._in_python(plan, tensors, numbers, group)
+            direct = plan.run and plan.run.direct
+            outputs = direct(tensors) if direct else None
+            return self._carry_out(plan, tensors, numbers, group) if outputs is None else outputs
         return with_gradient(
             self.spec,
             tensors,
-            plan.run or (lambda inputs: self._in_python(plan, inputs, numbers, group)),
+            lambda inputs: self._carry_out(plan, inputs, numbers, group),
             lambda inputs, *rest: self._gradients(inputs, numbers, group, *rest),
         )
 
@@ -108,10 +111,10 @@ class Package:
         return team
 
     def _plan(self, tensors: Tensors, numbers: Numbers, group: Any) -> Plan:
-        team = self.team(group)
+        team = self._teams.get(id(group or c10d._world.default_pg)) or self.team(group)
         weights = self._weights_of(tensors) if self._weights else None
         captured = not self.spec.graph and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
-        key = (numbers, weights, captured, torch.is_autocast_enabled(), *map(_traits, tensors))
+        key = team.describe(tensors) or tuple(map(_traits, tensors)), numbers, weights, captured, is_autocast_enabled()
         if plan := team.shortcuts.get(key):
             team.agreement.note(plan.statement)
         else:
@@ -129,8 +132,7 @@ class Package:
         return weights
 
     def _run(self, tensors: Tensors, numbers: Numbers, group: Any) -> Sequence[torch.Tensor]:
-        plan = self._plan(tensors, numbers, group)
-        return plan.run(tensors) if plan.run else self._in_python(plan, tensors, numbers, group)
+        return self._carry_out(self._plan(tuple(tensors), numbers, group), tensors, numbers, group)
 
     def _gradients(
         self, tensors: Tensors, numbers: Numbers, group: Any, upstream: Tensors, wanted: Sequence[bool]
@@ -143,7 +145,9 @@ class Package:
                 )
         return found
 
-    def _in_python(self, plan: Plan, tensors: Tensors, numbers: Numbers, group: Any) -> Sequence[torch.Tensor]:
+    def _carry_out(self, plan: Plan, tensors: Tensors, numbers: Numbers, group: Any) -> Sequence[torch.Tensor]:
+        if plan.run:
+            return plan.run(tensors)
         if self.spec.function:
             outputs = fallback.run_function(self.spec, tensors, numbers, group)
         else:

@@ -13,7 +13,7 @@ from . import choice, trials
 from .agreement import Agreement
 from .backward import Backward
 from .choice import Opinion, Way
-from .engines import Engine, Link, Options, Weights
+from .engines import Engine, Link, Options, Runner, Weights
 from .spec import Dims, Numbers, Spec, Tensors
 
 _MOST_SPARE_ENGINES = 8  # for sizes that were not judged
@@ -30,8 +30,7 @@ class Plan:
     statement: str
     counter: str  # kernel or fallback
     dims: Dims | None
-    engine: Engine | None = None  # None: Python runs it
-    run: Callable[[Tensors], Tensors] | None = None
+    run: Runner | None  # None: Python runs it
 
 
 class Team:
@@ -41,6 +40,7 @@ class Team:
         self.agreement = Agreement(spec.name, group.get_group_store(), self.rank, self.ranks)
         self.backward = Backward(spec, self.agreement, options.timeout_seconds)
         self.shortcuts: dict[Hashable, Plan] = {}  # by whatever the caller can look up fastest
+        self.describe: Callable[[Tensors], bytes | None] = lambda _: None  # the library's, once it is loaded
         self._plans: dict[tuple[str, int], Plan] = {}
         self._link: Link | None = None
         self._engines: dict[tuple[int, Weights | None], Engine] = {}  # by the place of their shape
@@ -70,8 +70,8 @@ class Team:
             if device.type != "cuda":
                 return plan
             self._plans[statement, opinion.way] = plan
-        if plan.engine and plan.engine.link.device != device:
-            raise RuntimeError(f"{spec.name} runs on {plan.engine.link.device} in this process group, not on {device}.")
+        if plan.run and (own := plan.run.engine.link.device) != device:
+            raise RuntimeError(f"{spec.name} runs on {own} in this process group, not on {device}.")
         if len(self.shortcuts) > _MOST_SHORTCUTS:  # a number that is new in every call
             self.shortcuts.clear()
         self.shortcuts[key] = plan
@@ -87,13 +87,13 @@ class Team:
             return engine.lend(place, dims)
         return torch.empty(kind.shape(dims, self.ranks), dtype=kind.dtype, device=device)
 
-    def baseline(self, dims: Dims, device: torch.device) -> Callable[[Tensors], Tensors] | None:
+    def baseline(self, dims: Dims, device: torch.device) -> Runner | None:
         """For comparisons."""
         if device.type != "cuda":
             return None
         self._meet(f"a request for the baseline with {self.spec.describe(dims)}", Opinion(Way.BASELINE))
         engine = self._attempt(lambda: self._spare(dims, device, winner=False))[0]
-        return engine.runner(dims, self.say) if engine else None
+        return Runner(engine, dims, self.say) if engine else None
 
     def close(self) -> None:
         """Collective. A later call sets everything up again."""
@@ -122,7 +122,7 @@ class Team:
         if dims is not None and opinion.way == Way.KERNEL:
             engine, reason = self._attempt(lambda: self._winner(dims, device, weights))
             if engine:
-                return Plan(f"{statement} (kernel)", "kernel", dims, engine, engine.runner(dims, self.say))
+                return Plan(f"{statement} (kernel)", "kernel", dims, Runner(engine, dims, self.say))
             opinion = Opinion(Way.BASELINE, "set-up", reason)
         if dims is not None and opinion.way == Way.BASELINE and not spec.function:
             if torch.cuda.is_current_stream_capturing() and not spec.graph:
@@ -133,10 +133,8 @@ class Team:
             raise RuntimeError(f"{spec.name} cannot run, since {opinion.reason}. It has no reference to fall back on.")
         what = "baseline" if engine else "original function" if spec.function else "reference, which is slow"
         self.say(opinion.topic, f"falls back on the {what}: {opinion.reason}")
-        run = engine.runner(dims, self.say) if engine and dims is not None else None
-        if engine and run:
-            run = _minding_capture(engine, run)
-        return Plan(f"{statement} (fall-back)", "fallback", dims, engine, run)
+        runner = Runner(engine, dims, self.say) if engine and dims is not None else None
+        return Plan(f"{statement} (fall-back)", "fallback", dims, runner)
 
     @staticmethod
     def _attempt(set_up: Callable[[], Engine]) -> tuple[Engine | None, str]:
@@ -166,7 +164,7 @@ class Team:
             unique_id = bytes.fromhex(self.agreement.exchange(own, self.options.timeout_seconds)[0])
             self._together("link", lambda: link.connect(unique_id, self.rank, self.ranks))
             link.difference = max(self.agreement.exchange(link.difference, self.options.timeout_seconds))
-            self._link = link
+            self._link, self.describe = link, link.native.describe
         return self._link
 
     def _winner(self, dims: Dims, device: torch.device, weights: Weights | None) -> Engine:
@@ -211,24 +209,20 @@ class Team:
         grow = [2 if varies and own else 1 for varies in self.spec.varying]
         largest = tuple(size * factor for size, factor in zip(dims, grow, strict=True))
         engine = self._together((winner, dims), lambda: Engine.create(link, largest, self.options, winner=winner))
+        engine.may_end = not winner
         self._drop_a_spare()
         self._spares.append((winner, engine))
         return engine
 
     def _drop_a_spare(self) -> None:
-        held = [winner or engine.captured for winner, engine in self._spares]
+        held = [engine.captured or not engine.may_end for _, engine in self._spares]
         by_rank = self.agreement.exchange(held, self.options.timeout_seconds)
         free = [spare for spare, *holds in zip(self._spares, *by_rank, strict=True) if not any(holds)]
         if len(free) >= _MOST_SPARE_ENGINES:
             self._spares.remove(free[0])
-            self._plans = {key: plan for key, plan in self._plans.items() if plan.engine is not free[0][1]}
+            ending = free[0][1]
+            self._plans = {
+                key: plan for key, plan in self._plans.items() if not plan.run or plan.run.engine is not ending
+            }
             self.shortcuts.clear()
-            free[0][1].close()
-
-
-def _minding_capture(engine: Engine, run: Callable[[Tensors], T]) -> Callable[[Tensors], T]:
-    def minding(tensors: Tensors) -> T:
-        engine.captured |= torch.cuda.is_current_stream_capturing()
-        return run(tensors)
-
-    return minding
+            ending.close()

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from . import fallback
-from .engines import Engine
+from .engines import Engine, Runner
 from .spec import Dims, Numbers, Sample, Spec, TensorKind, Tensors
 
 Named = dict[str, torch.Tensor]
@@ -82,7 +82,7 @@ def difference_from_function(spec: Spec, engine: Engine, group: Any) -> str:
     copies = [tensor.clone() for tensor in inputs]
     wanted = outputs_by_name(spec, copies, fallback.run_function(spec, copies, numbers, group), group)
     torch.cuda.synchronize(engine.link.device)
-    fresh = engine.runner(engine.largest, lambda *_: None)(inputs)
+    fresh = Runner(engine, engine.largest, lambda *_: None)(inputs)
     return difference(spec, outputs_by_name(spec, inputs, fresh, group), wanted)
 
 

@@ -1,6 +1,5 @@
 """Exports of CUDA workloads on a GPU, beside PyTorch's own NCCL."""
 
-import broken_layer
 import layer
 import norm
 import torch
@@ -119,6 +118,8 @@ def case_other_dtypes_run_the_reference():
 
 
 def case_a_kernel_that_is_wrong_here_fails_its_self_check():
+    import broken_layer
+
     with counting(broken_layer, fallback=1), saying("fails its self-check on this machine"):
         check_layer(broken_layer, *layer_inputs(5))
 
@@ -142,7 +143,7 @@ def case_ranks_that_disagree_get_an_error():
 
 
 def case_it_starts_again_after_close():
-    for package in (norm, layer, broken_layer):
+    for package in (norm, layer):
         package.close()
     with counting(norm, kernel=1):
         check_norm(norm.step, *norm_inputs(2))

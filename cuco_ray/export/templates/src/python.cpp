@@ -1,4 +1,4 @@
-// The native half of the Python package. It takes addresses as integers, so it fits any version of PyTorch.
+// The native half of the Python package. It is not linked with PyTorch, so one build fits every version.
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
@@ -7,10 +7,16 @@
 #include <optional>
 
 #include "self_check.h"
+#include "tensors.h"
 
 using namespace exported;
 
 namespace {
+
+constexpr size_t most_tensors = std::max<size_t>(sizeof(API(tensors)) / sizeof(Buffer), 1);
+const ExchangeApi* exchange;
+
+using Owned = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
 
 // A communicator, and the stream that its steps run on.
 struct Link {
@@ -109,10 +115,19 @@ PyObject* unique_id(PyObject*, PyObject*) {
   return released([&] { CHECK(ncclGetUniqueId, &id); }) ? PyBytes_FromStringAndSize(id.internal, sizeof id) : nullptr;
 }
 
-// probe(device): raises if this library's CUDA cannot use the device, before any rank waits for it.
-PyObject* probe(PyObject*, PyObject* number) {
-  const int device = PyLong_AsLong(number);
-  return released([&] { OnDevice on(device); CHECK(cudaSetDevice, device); }) ? Py_BuildValue("") : nullptr;
+// start(PyTorch's exchange API, device): raises if this rank cannot use the library, before any other waits for it.
+PyObject* start(PyObject*, PyObject* arguments) {
+  PyObject* capsule;
+  int device;
+  if (!PyArg_ParseTuple(arguments, "Oi", &capsule, &device)) return nullptr;
+  exchange = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  while (exchange && exchange->major != 1) exchange = static_cast<const ExchangeApi*>(exchange->earlier_api);
+  if (!exchange || !exchange->view) return PyErr_Format(PyExc_RuntimeError, "the kernel needs PyTorch 2.10 or later");
+  const bool done = released([&] {
+    OnDevice on(device);
+    CHECK(cudaSetDevice, device);  // makes its context, if it has none
+  });
+  return done ? Py_BuildValue("") : nullptr;
 }
 
 // connect(id, rank, ranks, device, stream) -> (link, how the machine differs from the verified one)
@@ -123,7 +138,7 @@ PyObject* connect_ranks(PyObject*, PyObject* arguments) {
   ncclUniqueId id{};
   memcpy(&id, PyBytes_AsString(bytes), min<size_t>(PyBytes_Size(bytes), sizeof id));
   cudaStream_t stream = address<CUstream_st>(caller);
-  Link* link;
+  Link* link = nullptr;
   const bool done = released([&] {
     OnDevice on(device);
     ncclComm_t comm;
@@ -155,7 +170,7 @@ PyObject* create(PyObject*, PyObject* arguments) {
                         &options.timeout_seconds))
     return nullptr;
   const Engine* const share = address<Engine>(shared);
-  Engine* made;
+  Engine* made = nullptr;
   const Link& link = *address<Link>(number);
   Sizes largest;
   read_sizes(dims, largest);
@@ -191,36 +206,89 @@ PyObject* destroy(PyObject*, PyObject* number) {
   return done ? Py_BuildValue("") : nullptr;
 }
 
-// run(engine, stream, dims, 1 to step + 2 to prepare, address of each tensor) -> False, with nothing done, if they lie badly
-PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  constexpr size_t leading = 4, most_tensors = 64;
-  if (size_t(count) != leading + tensor_kinds.size()) return PyErr_Format(PyExc_TypeError, "one address for each tensor");
-  Engine& engine = *address<Engine>(arguments[0]);
-  const cudaStream_t caller = engine.link.stream_for(address<CUstream_st>(arguments[1]));
-  read_sizes(arguments[2], engine.dims);
-  const long work = PyLong_AsLong(arguments[3]);
+// describe(tensors) -> bytes that differ with their classes, devices, dtypes and shapes; None for one without memory
+PyObject* describe_tensors(PyObject*, PyObject* tensors) {
+  int64_t words[16 * most_tensors], *end = words;
+  for (Py_ssize_t i = 0; i < PyTuple_Size(tensors); ++i) {
+    PyObject* const tensor = PyTuple_GetItem(tensors, i);
+    TensorView view;
+    if (exchange->view(tensor, &view) || end + 5 + view.axes > std::end(words)) return PyErr_Clear(), Py_NewRef(Py_None);
+    for (const int64_t word : {intptr_t(Py_TYPE(tensor)), int64_t(view.device_type), int64_t(view.device), int64_t(view.dtype), int64_t(view.axes)})
+      *end++ = word;
+    end = std::copy_n(view.shape, view.axes, end);
+  }
+  return PyErr_Occurred() ? nullptr : PyBytes_FromStringAndSize(reinterpret_cast<char*>(words), (end - words) * sizeof *end);
+}
+
+// prepare(engine, stream, address of each tensor)
+PyObject* prepare(PyObject*, PyObject* arguments) {
+  PyObject *number, *stream, *addresses;
+  if (!PyArg_ParseTuple(arguments, "OOO", &number, &stream, &addresses)) return nullptr;
+  Engine& engine = *address<Engine>(number);
+  const cudaStream_t caller = engine.link.stream_for(address<CUstream_st>(stream));
   void* given[most_tensors];
-  for (size_t i = 0; i < tensor_kinds.size(); ++i) given[i] = address<void>(arguments[leading + i]);
-  bool fits;
+  for (size_t i = 0; i < tensor_kinds.size(); ++i) given[i] = address<void>(PyTuple_GetItem(addresses, i));
+  const bool done = released([&] {
+    OnDevice on(engine.link.machine.device);
+    engine.instance->enqueue(caller, [&] { enqueue_work(*engine.instance, given, true, false); });
+  });
+  return done ? Py_BuildValue("") : nullptr;
+}
+
+// step(settings, inputs) -> the new outputs; or None, with nothing done, if the inputs do not lie as the judge's did or
+// another device is current. The settings are: engine, dims, whether to prepare first, a function that makes a tensor,
+// its arguments for each new output, a function that counts changes of tensors, and a list of further ones for it.
+PyObject* step(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "step takes its settings and the inputs");
+  const auto setting = [&](int place) { return PyTuple_GetItem(arguments[0], place); };
+  Engine& engine = *address<Engine>(setting(0));
+  read_sizes(setting(1), engine.dims);
+  const bool prepare = setting(2) == Py_True;
+  PyObject *const empty = setting(3), *const layouts = setting(4), *const inputs = arguments[1];
+  const int device = engine.link.machine.device;
+  const size_t first_output = tensor_kinds.size() - PyTuple_Size(layouts);
+
+  Owned outputs(PyTuple_New(PyTuple_Size(layouts)));
+  void *given[most_tensors], *stream;
+  for (size_t i = 0; i < tensor_kinds.size(); ++i) {
+    PyObject* const tensor =
+        i < first_output ? PyTuple_GetItem(inputs, i) : PyObject_CallObject(empty, PyTuple_GetItem(layouts, i - first_output));
+    if (tensor && i >= first_output) PyTuple_SetItem(outputs.get(), i - first_output, tensor);
+    TensorView view;
+    if (!tensor || exchange->view(tensor, &view)) return nullptr;
+    if (view.device != device || !view.is_contiguous()) Py_RETURN_NONE;
+    given[i] = view.data + view.offset;
+  }
+  if (exchange->current_stream(cuda_device_type, device, &stream)) return nullptr;
+
+  bool fits = false;
   const bool done = released([&] {
     Instance& instance = *engine.instance;
     instance.resize(engine.dims);
-    fits = !(work & 1) || lie_as_judged(instance, given);
-    if (!fits) return;
-    OnDevice on(engine.link.machine.device);
-    instance.enqueue(caller, [&] { enqueue_work(instance, given, work & 2, work & 1); });
+    if (!(fits = lie_as_judged(instance, given))) return;
+    OnDevice on(device);
+    instance.enqueue(engine.link.stream_for(cudaStream_t(stream)), [&] { enqueue_work(instance, given, prepare, true); });
   });
-  return done ? PyBool_FromLong(fits) : nullptr;
+  if (!done) return nullptr;
+  if (!fits) Py_RETURN_NONE;
+
+  const Owned changed(PySequence_List(setting(6)));
+  for (size_t i = 0; i < first_output; ++i)
+    if (tensor_kinds[i].output) PyList_Append(changed.get(), PyTuple_GetItem(inputs, i));
+  if (PyList_Size(changed.get()) && !Owned(PyObject_CallFunctionObjArgs(setting(5), changed.get(), nullptr))) return nullptr;
+  return outputs.release();
 }
 
 PyMethodDef functions[] = {
     {"unique_id", unique_id, METH_NOARGS},
-    {"probe", probe, METH_O},
+    {"start", start, METH_VARARGS},
     {"connect", connect_ranks, METH_VARARGS},
     {"disconnect", disconnect, METH_O},
     {"create", create, METH_VARARGS},
     {"destroy", destroy, METH_O},
-    {"run", reinterpret_cast<PyCFunction>(run), METH_FASTCALL},
+    {"describe", describe_tensors, METH_O},
+    {"prepare", prepare, METH_VARARGS},
+    {"step", reinterpret_cast<PyCFunction>(step), METH_FASTCALL},
     {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions};
