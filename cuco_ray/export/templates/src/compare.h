@@ -25,13 +25,14 @@ inline double decode(const unsigned char* element, Format format) {
 }
 
 // The first value that is too far off, in words, or nothing. A small value may be what is left of a sum of typical ones.
-template <class Got, class Wanted>
-std::string first_mismatch(size_t count, Got got, Wanted wanted, Format format, Tolerance tolerance) {
-  double squares = 0;
-  for (size_t i = 0; i < count; ++i)
+template <class Values, class Same>
+std::string first_mismatch(size_t count, Values got, Values wanted, Same same_bits, Format format, Tolerance tolerance) {
+  double squares = 0, samples = 0;
+  for (size_t i = 0; i < count; i += count >> 20 | 1, ++samples)
     if (const double value = wanted(i); !std::isnan(value)) squares += value * value;
-  const double typical = std::sqrt(squares / count), range = std::ldexp(1, 8 * format.bytes);
+  const double typical = std::sqrt(squares / samples), range = std::ldexp(1, 8 * format.bytes);
   for (size_t i = 0; i < count; ++i) {
+    if (same_bits(i)) continue;
     const double own = got(i), other = wanted(i);
     double error = std::abs(own - other);
     if (!format.exponent_bits) error = min(error, range - error);  // -1 is next to 0
@@ -53,9 +54,10 @@ inline std::string compare(Bytes got, Bytes wanted, Format format, Tolerance tol
     std::sort(values.begin(), std::partition(values.begin(), values.end(), [](double value) { return !std::isnan(value); }));
     return [values = std::move(values)](size_t i) { return values[i]; };
   };
-  const std::string found = first_mismatch(count, in_order(got), in_order(wanted), format, tolerance);
+  const auto same_bits = [&](size_t i) { return !memcmp(&got[i * format.bytes], &wanted[i * format.bytes], format.bytes); };
+  const std::string found = first_mismatch(count, in_order(got), in_order(wanted), same_bits, format, tolerance);
   if (found.empty() || !tolerance.any_order) return found;
-  return first_mismatch(count, sorted(got), sorted(wanted), format, tolerance).empty() ? "" : found;
+  return first_mismatch(count, sorted(got), sorted(wanted), [](size_t) { return false; }, format, tolerance).empty() ? "" : found;
 }
 
 }  // namespace exported

@@ -187,6 +187,8 @@ PyObject* create(PyObject*, PyObject* arguments) {
       else buffers[i] = machine.borrow(tensor_bytes(i, largest, machine.ranks), true, engine->memory);
     }
     engine->instance.emplace(is_winner ? winner : baseline, machine, link.stream, largest, buffers, options);
+    Instance& instance = *engine->instance;
+    if (std::ranges::none_of(tensor_kinds, &TensorKind::constant)) instance.enqueue(link.stream, [&] { instance.prepare(); });
     made = engine.release();
   });
   if (!done) return nullptr;
