@@ -99,3 +99,10 @@ def test_the_example_block_trains_eagerly_compiled_and_in_a_graph(root):
     nccl = toolchain.find().nccl_lib / "libnccl.so.2"
     for output in on_ranks(root, builds.EXAMPLE / "compare.py", LD_PRELOAD=str(nccl)):
         assert re.findall(r"(\w+): loss .*'fallback': 0", output) == ["eager", "compiled", "graph"]
+
+
+@needs_torch
+def test_ranks_that_wait_for_each_other_in_vain_end_with_an_error(root):
+    ended = run_ranks([HERE / "ranks/drifting_on_gpu.py"], {"PYTHONPATH": str(root / "site")}, seconds=60)
+    assert [status for status, _ in ended] == [1, 1], ended
+    assert "[8, 256] on cuda" in ended[0][1] + ended[1][1] and "the ranks disagree" in ended[0][1] + ended[1][1]
