@@ -3,6 +3,7 @@
 import ctypes
 import json
 import random
+import re
 import runpy
 import shutil
 import subprocess
@@ -13,8 +14,10 @@ from pathlib import Path
 import pytest
 
 import cuco_ray
+import cuco_ray.api
 from cuco_ray import parts
 from cuco_ray.backends.cuda import toolchain
+from cuco_ray.config import Config
 from cuco_ray.errors import InputError
 from cuco_ray.export import export_kernel, original, sizes
 from cuco_ray.judge import JUDGE_VERSION
@@ -99,6 +102,13 @@ def test_a_winner_that_only_a_weaker_judge_passes_is_refused(tmp_path):
     with run_folder.read(run) as journal:
         assert (journal.trial(1).final.status, journal.recheck(1).verdict.status) == ("ok", "rejected")
     assert not (run / "export").exists()
+
+
+def test_the_snippet_of_the_docs_exports_a_kernel_without_a_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    snippet = re.findall(r"```python\n(.*?)```", (HERE.parents[1] / "docs/export.md").read_text(), re.DOTALL)[1]
+    exec(snippet, {"job": cuco_ray.api.make_job(layer(), Config(), backend="sim"), "source": SOURCE})
+    assert statement(tmp_path / "my_export")["verdict"]["source_hash"] == source_hash(SOURCE)
 
 
 def test_a_placeholder_in_the_baseline_stops_the_export(tmp_path):

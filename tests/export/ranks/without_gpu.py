@@ -3,9 +3,11 @@
 import collections
 import importlib.util
 import inspect
+import re
 import sys
 import types
 import weakref
+from pathlib import Path
 
 sys.modules["helpers"] = types.ModuleType("helpers")  # the application's own, of the same name as the step's
 
@@ -37,6 +39,14 @@ def case_it_falls_back_and_says_so_once():
         for tokens in (16, 16, 999):
             x, w = linear_inputs(tokens)
             assert_close(linear.step(x, w), summed(x @ w.T))
+
+
+def case_the_snippet_of_the_docs_runs():
+    page = Path(__file__).parents[3] / "docs/export.md"
+    sys.modules["fused_mlp"] = linear
+    x, w = linear_inputs()
+    exec(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[0], names := {"x": x, "w": w})
+    assert_close(names["y"], summed(x @ w.T))
 
 
 def case_it_has_the_signature_of_the_original():
