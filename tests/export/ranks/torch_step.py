@@ -1,6 +1,7 @@
 """The export of the example's PyTorch step on a GPU, beside PyTorch's own NCCL."""
 
 import os
+import re
 from pathlib import Path
 
 import fused_linear
@@ -27,7 +28,7 @@ def case_the_kernel_trains_beside_the_nccl_of_pytorch():
         for tokens in (256, 256, 1, 77):
             check(fused_linear.step, *inputs(tokens))
     loaded = Path("/proc/self/maps").read_text()
-    assert "LD_PRELOAD" not in os.environ and "/libnccl.so.2" in loaded and "/fused_linear/nccl" in loaded
+    assert "LD_PRELOAD" not in os.environ and "/libnccl.so.2" in loaded and re.search(r"/nccl\d+\.so", loaded)
     print("PyTorch's NCCL:", torch.cuda.nccl.version())
 
 
