@@ -14,6 +14,7 @@ from tests.actors import test_on_gpu as two_nodes
 from tests.backends.cuda import test_on_gpu as judging
 from tests.gallery import test_gallery as gallery
 from tests.include import test_attention as attention
+from tests.include import test_exchanges as exchanges
 from tests.include import test_gemm as gemm
 from tests.search.fast_path import trials
 from tests.workloads import test_builtin as builtin
@@ -27,6 +28,9 @@ def kernels():
     yield from ((group.job, group.sources.values()) for group in trials.gpu_groups())
     yield gemm.job(gemm.GROUPED, "cuda", "default"), [with_knobs(gemm.GROUPED.baseline, k) for k in gemm.TUNINGS]
     yield attention.job("cuda", 4, (1, 64, 3)), [with_knobs(attention.SPLIT, k) for k in attention.TUNINGS]
+    yield gemm.job(gemm.FORMATS, "cuda", "default"), [with_knobs(gemm.FORMATS.baseline, k) for k in gemm.FORMAT_TUNINGS]
+    yield attention.masked_job("cuda", "default"), [with_knobs(attention.MASKED.baseline, k) for k in attention.TUNINGS]
+    yield exchanges.job("cuda", "default"), [with_knobs(exchanges.EXCHANGES.baseline, k) for k in exchanges.TUNINGS]
     for name in builtin.NAMES:
         job = builtin.job_for(name, "cuda")
         yield job, builtin.gpu_sources(job).values()

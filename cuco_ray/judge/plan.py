@@ -106,9 +106,12 @@ def checks(job: Job, source: str, reach: Reach, chance: random.Random) -> Iterat
     def full(purpose: str, shape: str, steps: Iterable[Step], count: int = ranks) -> Check:
         return Check(purpose, "full", shape, count, tuple(steps))
 
-    in_turn = "with each rank in turn delayed"
+    in_turn, special = "with each rank in turn delayed", "on zeros, padding, repeated values and outliers"
     for shape in reach.timed:
         yield Check(in_turn, "quick", shape, ranks, tuple(basic(ranks)))
+    # Special values follow plain ones at the same sizes, or any fault there would be blamed on them.
+    for shape in reach.timed:
+        yield full(special, shape, special_values(ranks))
     for shape in reach.others:
         yield full(in_turn, shape, basic(ranks))
     for count, shape in reach.other_ranks.items():
@@ -118,13 +121,13 @@ def checks(job: Job, source: str, reach: Reach, chance: random.Random) -> Iterat
     yield full("with two Kernel objects taking turns", small, two_objects(ranks))
     for shape in dict.fromkeys((*reach.timed, *reach.others, small)):
         swept = sweep(workload, shape, source, reach.sweep[shape], chance)
-        if swept:  # first, or a fault at one size would be blamed on the special values there
+        if swept:
             yield full("across its sizes", shape, swept)
         # A kernel may have another protocol for each class of sizes.
         at_sizes = zeros_at(sorted(step.draw.sizes for step in swept if step.draw.sizes))
-        if shape == small or shape in reach.timed:
-            yield full("on zeros, padding, repeated values and outliers", shape, special_values(ranks) + at_sizes)
-        else:
+        if shape == small and shape not in reach.timed:
+            yield full(special, shape, special_values(ranks) + at_sizes)
+        elif at_sizes or shape not in reach.timed:
             yield full("on zeros and padding", shape, opening() + (at_sizes or zeros_at([()])))
         if steps := batch_invariance(workload, shape):
             yield full("on parts of one batch", shape, steps)

@@ -54,7 +54,7 @@ std::string scratch_words(Rank& rank, const Instance& instance) {
     if (cudaStreamSynchronize(rank.peek_stream)) break;
     std::map<unsigned, int> counts;
     for (size_t i = 0; i < words; ++i) ++counts[peek[i]];
-    if (counts.size() > 6) continue;  // data, not flags
+    if (!words || counts.size() > 6) continue;  // data, not flags
     std::vector<std::string> values;
     for (auto [value, count] : counts) values.push_back(cat(count, " x ", value));
     parts.push_back(cat("scratch ", &buffer - instance.scratches.data(), " holds the words ", join(values, ", ")));
