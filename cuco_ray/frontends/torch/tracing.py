@@ -92,7 +92,9 @@ class _TracedRank(Rank):
     def _shares(self, side: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(side) > 1:
             return side
-        return self.recorder.operate(torch.ops.aten.split.Tensor, (side[0], len(side[0]) // self.ranks), {})
+        rows = len(side[0]) // self.ranks
+        places = [(side[0], 0, peer * rows, (peer + 1) * rows) for peer in range(self.ranks)]
+        return [self.recorder.operate(torch.ops.aten.slice.Tensor, place, {}) for place in places]
 
 
 class _Attending(Placed):

@@ -71,6 +71,7 @@ class _Files:
         text = self._texts.get(module.__spec__.loader_state, "")
         path = module.__file__ = str(self.folder / module.__spec__.loader_state)
         linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
+        vars(module)["print"] = _ignored  # it would print for every rank of every checked step
         exec(compile(text, path, "exec", dont_inherit=True), vars(module))
 
 
@@ -105,7 +106,7 @@ class Script:
             self._importable(),
             warnings.catch_warnings(action="ignore"),
             torch.random.fork_rng(devices=[]),
-            contextlib.redirect_stdout(None),
+            mock.patch.object(torch.distributed, "init_process_group", _ignored),
             # Compiled code would hide its operations.
             mock.patch.object(torch, "compile", _undecorated),
             mock.patch.object(torch.jit, "script", _undecorated),
@@ -178,6 +179,10 @@ class Script:
                 f"{self.place()}: what example_inputs returns does not fit {self.function.name}{signature}: {error}."
             ) from None
         return bound
+
+
+def _ignored(*_: Any, **__: Any) -> None:
+    pass
 
 
 def _undecorated(function: Any = None, *_: Any, **__: Any) -> Any:

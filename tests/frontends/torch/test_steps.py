@@ -63,7 +63,7 @@ def test_ranks_may_differ_in_their_code_arguments_and_results(written, checked):
                 dist.recv(x[1:], rank - 1)
             else:
                 dist.send(mine[1:] * scale, rank + 1)
-            counts = torch.tensor([1 + (rank + peer) % 2 for peer in range(ranks)], device="cuda")
+            counts = torch.tensor([[2, 2, 2, 2], [1, 3, 1, 3], [3, 1, 3, 1], [2, 2, 2, 2]][rank], device="cuda")
             theirs = torch.empty_like(counts)
             dist.all_to_all_single(theirs, counts)
             rows = x.new_empty(sum(theirs.tolist()), x.shape[1])
@@ -171,3 +171,32 @@ def test_shapes_takes_ranges_and_further_shapes(written):
     assert workload.shapes["wide"] == {"tokens": Range(min=8, max=64, step=8), "hidden": 40}
     assert workload.shapes["sim"]["tokens"] == Range(min=1, max=3)
     assert workload.function.result({"rank": 0, "ranks": 2}).text == "x"
+
+
+@pytest.mark.nvcc
+def test_every_formula_and_type_agrees_with_pytorch_and_builds_for_a_gpu(written, checked, tmp_path):
+    path = written("""
+    UNARY = "exp exp2 expm1 sin cos tan asin acos atan sinh cosh tanh erf erfc floor ceil trunc round sign".split()
+    POSITIVE = "log log2 log10 log1p sqrt rsqrt reciprocal".split()
+
+    def step(x, n, half):
+        a, b, wide, flag, small = x.clamp(-0.9, 0.9), x.abs() + 0.5, x.double(), x > 0, n.to(torch.int8)
+        floats = [getattr(torch, name)(a) for name in UNARY] + [getattr(torch, name)(b) for name in POSITIVE]
+        floats += [b**a, 2**a, a.atan2(b), a % 0.25, a.fmod(0.25), a.div(0.25, rounding_mode="floor"), 1 - a]
+        floats += [F.gelu(a, approximate="tanh"), a.prod(1, keepdim=True) + a.cumprod(1), (wide.exp() @ wide.T @ wide)]
+        ints = [n // 3, n % -3, n.div(3, rounding_mode="trunc"), n.fmod(3), n**2, ~n, n << 2, n >> 1, n.abs() ^ 5]
+        ints += [small * small - small.amax(0), small.abs().clamp(max=4)]
+        ints += [flag ^ ~flag.any(1, keepdim=True), flag.cumsum(1)]
+        ints += [x.view(torch.int32) >> 23, n.int().sort(1).indices, torch.zeros_like(n).scatter_add(1, n % 8, n)]
+        tiny = torch.where(flag, half, 2).to(torch.float8_e4m3fn)
+        added = half.index_add(0, n[0] % len(n), half[:1].expand(8, -1))
+        dist.all_reduce(flag, dist.ReduceOp.MAX)
+        return torch.stack([y.float() for y in floats]), torch.stack([y.long() for y in ints]), tiny, added, flag
+
+    def example_inputs(rank, ranks):
+        return torch.randn(4, 8), torch.randint(-9, 9, (4, 8)), torch.randn(4, 8).half()
+    """)
+    workload = checked(path, 2)
+    (tmp_path / "baseline.cu").write_text(workload.baseline)
+    built = api.build(workload, tmp_path / "baseline.cu")
+    assert built.status == "ok", built.message
