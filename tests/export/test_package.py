@@ -33,6 +33,10 @@ def python(tmp_path_factory):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"CUCO_KERNEL": "0"}
     pip = [root / "venv/bin/python", "-m", "pip", "install", "--no-index", "--no-cache-dir", "--no-compile"]
     check([*pip, *folders], cwd=root, env=env)
+    includes = [f"-I{root}/linear/src", f"-I{sysconfig.get_path('include')}"]
+    check(
+        ["g++", "-std=c++20", "-shared", "-fPIC", *includes, HERE / "shortcut.cpp", "-o", root / "borrowed/shortcut.so"]
+    )
     return root / "venv/bin/python"
 
 

@@ -3,13 +3,15 @@
 import operator
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _len_torch_dispatch_stack, is_autocast_enabled
-from torch.compiler import is_compiling
+from torch._C import _any_requires_grad, _len_torch_dispatch_stack, is_autocast_enabled, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import distributed_c10d as c10d
 
 from . import choice, fallback
@@ -30,13 +32,18 @@ class Package:
         self._weights: dict[tuple[int, ...], Weights] = {}  # by their addresses
         self._told: set[str] = set()
         self._operators = Operators(spec, self._run, self._gradients)
+        self.eager_call: Callable = self.call  # the library's faster form of it, once a kernel has run
+        objections = [_len_torch_dispatch_stack, is_autocast_enabled, self._weights.__len__]
+        objections += [] if spec.graph else [torch.cuda.is_current_stream_capturing]
+        gradients = is_grad_enabled, _any_requires_grad, forward_ad
+        self._settings = self.call, tuple(objections), *gradients, c10d, self._teams, self.counts
 
     def call(self, tensors: tuple[torch.Tensor, ...], numbers: Numbers, group: Any) -> Sequence[torch.Tensor] | None:
         """The new outputs, or None if the caller is to run the user's function.
 
         Where nothing watches the dispatcher this goes round it, as its way through Python costs more than all the rest.
         """
-        if is_compiling() or _len_torch_dispatch_stack():
+        if is_dynamo_compiling() or _len_torch_dispatch_stack():
             if self.spec.function and choice.autocast_changes(tensors):
                 return None
             return self._operators.call(tensors, numbers, group)
@@ -44,9 +51,7 @@ class Package:
         if plan.run is None and self.spec.function:
             return None
         if not needs_gradient(tensors):
-            direct = plan.run and plan.run.direct
-            outputs = direct(tensors) if direct else None
-            return self._carry_out(plan, tensors, numbers, group) if outputs is None else outputs
+            return self._carry_out(plan, tensors, numbers, group)
         return with_gradient(
             self.spec,
             tensors,
@@ -59,7 +64,7 @@ class Package:
         if self.spec.function is None:
             names = ", ".join(kind.name for kind in self.spec.inputs)
             raise TypeError(f"{self.spec.name}.step takes a tensor for each of {names}, and integers for sizes.")
-        if not is_compiling():
+        if not is_dynamo_compiling():
             self.team(group).agreement.note("a call with other constants than the kernel's")
             self.counts["fallback"] += 1
             self.say("form", "falls back on the original function: the kernel was made for other constant arguments")
@@ -119,6 +124,8 @@ class Package:
             team.agreement.note(plan.statement)
         else:
             plan = team.plan(key, tensors, numbers, weights)
+            if plan.quick and plan.run:
+                self.eager_call = partial(plan.run.engine.link.native.shortcut, self._settings)
         self.counts[plan.counter] += 1
         return plan
 

@@ -31,6 +31,7 @@ class Plan:
     counter: str  # kernel or fallback
     dims: Dims | None
     run: Runner | None  # None: Python runs it
+    quick: tuple[Callable, Callable, Runner] | None = None  # for src/shortcut.h: what notes the call, and what runs it
 
 
 class Team:
@@ -122,7 +123,9 @@ class Team:
         if dims is not None and opinion.way == Way.KERNEL:
             engine, reason = self._attempt(lambda: self._winner(dims, device, weights))
             if engine:
-                return Plan(f"{statement} (kernel)", "kernel", dims, Runner(engine, dims, self.say))
+                statement, run = f"{statement} (kernel)", Runner(engine, dims, self.say)
+                quick = partial(self.agreement.note, statement), run.direct or run, run
+                return Plan(statement, "kernel", dims, run, quick)
             opinion = Opinion(Way.BASELINE, "set-up", reason)
         if dims is not None and opinion.way == Way.BASELINE and not spec.function:
             if torch.cuda.is_current_stream_capturing() and not spec.graph:

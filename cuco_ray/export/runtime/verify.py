@@ -116,7 +116,7 @@ class _Point:
             self.usual = package.team(None).baseline(dims, device)
 
     def export(self, inputs: Any) -> Any:
-        outputs = self.package.call(tuple(inputs), self.numbers, None)
+        outputs = self.package.eager_call(tuple(inputs), self.numbers, None)
         return fallback.run_function(self.spec, inputs, self.numbers, None) if outputs is None else outputs
 
     def examine(self, seconds: float) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Installed exports on a machine without a GPU."""
 
 import collections
+import functools
 import importlib.util
 import inspect
 import re
@@ -19,6 +20,7 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from cases import counting, main, raising, rank, ranks, saying, summed  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 
 def linear_inputs(tokens=16, grad=False):
@@ -163,6 +165,30 @@ def case_all_ranks_take_the_choice_of_the_one_that_objects():
     assert [opinion.way for opinion in opinions] == [choice.Way.KERNEL, choice.Way.BASELINE]
     settled = team._meet("a call", opinions[rank])
     assert settled.way == choice.Way.BASELINE and "not verified with tokens=17, hidden=32" in settled.reason
+
+
+def case_the_native_shortcut_takes_only_calls_that_have_a_plan():
+    import shortcut
+    from linear._runtime.team import Plan
+
+    shortcut.start(torch.Tensor.__dlpack_c_exchange_api__)
+    package, team, (x, w), noted = linear._package, linear._package.team(None), linear_inputs(), []
+    quick = lambda: noted.append(1), lambda tensors: ("direct",) if tensors[0] is x else None, lambda _: ("runner",)
+    team.shortcuts[shortcut.describe((x, w)), (), None, False, False] = Plan("", "kernel", None, None, quick)
+    package.eager_call = functools.partial(shortcut.shortcut, package._settings)
+    try:
+        with counting(linear, kernel=3), torch.no_grad():
+            others = x.clone(), x.clone().requires_grad_()
+            assert [linear.step(each, w) for each in (x, *others)] == ["direct", "runner", "runner"] and len(noted) == 3
+        with counting(linear, fallback=6):
+            for inputs in ((others[1], w), (x[1:], w), (x.double(), w.double()), (torch.nn.Parameter(x, False), w)):
+                linear.step(*inputs)
+            with FlopCounterMode(display=False):
+                linear.step(x, w)
+            compiled(linear.step)(x, w)
+    finally:
+        package.eager_call = package.call
+        team.shortcuts.clear()
 
 
 def case_a_group_can_end():

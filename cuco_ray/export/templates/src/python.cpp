@@ -1,22 +1,17 @@
 // The native half of the Python package. It is not linked with PyTorch, so one build fits every version.
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
+#include "shortcut.h"
 
 #include <cstring>
 #include <memory>
 #include <optional>
 
 #include "self_check.h"
-#include "tensors.h"
 
 using namespace exported;
 
 namespace {
 
 constexpr size_t most_tensors = std::max<size_t>(sizeof(API(tensors)) / sizeof(Buffer), 1);
-const ExchangeApi* exchange;
-
-using Owned = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
 
 // A communicator, and the stream that its steps run on.
 struct Link {
@@ -208,20 +203,6 @@ PyObject* destroy(PyObject*, PyObject* number) {
   return done ? Py_BuildValue("") : nullptr;
 }
 
-// describe(tensors) -> bytes that differ with their classes, devices, dtypes and shapes; None for one without memory
-PyObject* describe_tensors(PyObject*, PyObject* tensors) {
-  int64_t words[16 * most_tensors], *end = words;
-  for (Py_ssize_t i = 0; i < PyTuple_Size(tensors); ++i) {
-    PyObject* const tensor = PyTuple_GetItem(tensors, i);
-    TensorView view;
-    if (exchange->view(tensor, &view) || end + 5 + view.axes > std::end(words)) return PyErr_Clear(), Py_NewRef(Py_None);
-    for (const int64_t word : {intptr_t(Py_TYPE(tensor)), int64_t(view.device_type), int64_t(view.device), int64_t(view.dtype), int64_t(view.axes)})
-      *end++ = word;
-    end = std::copy_n(view.shape, view.axes, end);
-  }
-  return PyErr_Occurred() ? nullptr : PyBytes_FromStringAndSize(reinterpret_cast<char*>(words), (end - words) * sizeof *end);
-}
-
 // prepare(engine, stream, address of each tensor)
 PyObject* prepare(PyObject*, PyObject* arguments) {
   PyObject *number, *stream, *addresses;
@@ -289,6 +270,7 @@ PyMethodDef functions[] = {
     {"create", create, METH_VARARGS},
     {"destroy", destroy, METH_O},
     {"describe", describe_tensors, METH_O},
+    {"shortcut", reinterpret_cast<PyCFunction>(shortcut), METH_FASTCALL},
     {"prepare", prepare, METH_VARARGS},
     {"step", reinterpret_cast<PyCFunction>(step), METH_FASTCALL},
     {},
