@@ -7,7 +7,7 @@ shapes:
   odd: {rows: 1001, cols: 333}
   sim: {rows: 44, cols: 40}
 inputs:
-  w: {dtype: float32, shape: [rows, cols], constant: true}
-  x: {dtype: float32, shape: [cols]}
+  w: {dtype: float32, shape: [rows, cols], constant: true, ordinary: true}
+  x: {dtype: float32, shape: [cols], ordinary: true}
 outputs:
-  y: {dtype: float32, shape: [rows], rtol: 1e-4, atol: 1e-3}
+  y: {dtype: float32, shape: [rows], ordinary: true, rtol: 1e-4, atol: 1e-3, same_on_all_ranks: true}

@@ -67,8 +67,9 @@ def _lift(declared: Declarations, function: str | None, given: Given) -> tuple[d
     part = selector.named(others[0]) if others and not (function or context) else None
     if part and selector.computes(part):
         with contextlib.suppress(Unliftable):
-            files, notes = _workload(machine, selector, part, is_kernel=False)
-            return files, [*notes, f"That is only a part of the step. {problem} Its parts: {', '.join(others)}."]
+            files, (where, *notes) = _workload(machine, selector, part, is_kernel=False)
+            partial = f"That is only a part of the step. {problem} Its parts: {', '.join(others)}."
+            return files, [f"{where} {partial}", *notes]
     if given.ranks is None and any(_runs_over_ranks(loop.counter) for loop in selector.loops()):
         raise RunAgain(ranks=2)
     cure = "Move its work into a function that takes device pointers, sizes, an ncclComm_t and a cudaStream_t"
