@@ -134,6 +134,7 @@ class Result(Record):
         ending: dict[str, Any] = {"phase": "stopped", "groups": 0, "seconds_left": None}
         if self.ended not in ("interrupted", "failed"):
             ending |= {"best_id": self.best.id, "best_speedup": self.best.speedup, "best_ci": self.best.ci}
+            ending |= {"timing": self.timing or last.timing}
             ending |= {} if self.ended == "mailbox" else {"phase": "done"}
         return last.model_copy(update=ending)
 

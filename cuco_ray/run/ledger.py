@@ -78,6 +78,7 @@ class Ledger:
         is_best = verdict.depth != "quick" and (verdict.speedup or 0) > self._best.get("best_speedup", 1)
         if is_best:
             self._best = {"best_id": candidate.id, "best_speedup": verdict.speedup, "best_ci": verdict.ci}
+            self._best |= {"timing": verdict.timing} if verdict.timing else {}  # the run may have moved since
         return is_best
 
     def spend(self, exchange: Exchange) -> None:
@@ -123,7 +124,7 @@ class Ledger:
             "seconds_left": self._seconds_left(),
             "news": news,
         }
-        return Progress.model_validate(state | self._best | more)
+        return Progress.model_validate(state | more | self._best)
 
     def _seconds_left(self) -> float | None:
         if self.phase not in ("explore", "exploit"):

@@ -177,7 +177,12 @@ def test_a_run_of_format_1_resumes_and_its_winner_is_judged_again(tmp_path):
         before, replies = list(run.trials()), list(run.exchanges())
         finals = run.db.execute("SELECT * FROM finals").fetchall()
 
-    result = resume(out, config={"llm": {"url": [], "model": []}}, candidates=len(before) + 2, force=True)
+    seen, no_llm = [], {"llm": {"url": [], "model": []}}
+    result = resume(out, config=no_llm, candidates=len(before) + 2, force=True, on_progress=seen.append)
+    assert {
+        progress.timing for progress in seen if progress.best_id == seen[0].best_id and progress.phase != "done"
+    } == {"measured"}
+    assert seen[-1].timing == "modelled"
     with folder.read(out) as run:
         assert (run.version, run.job().parts) == (2, parts.installed())
         assert [(t.candidate, t.verdict) for t in run.trials()][:-2] == [(t.candidate, t.verdict) for t in before]
