@@ -16,7 +16,7 @@ from cuco_ray.reading.document import Document
 from cuco_ray.workloads.manifest import read_manifest
 
 MAX_SIM_ELEMENTS = 1 << 19  # of one tensor
-_SMALL_TENSOR = 2048
+_TELLING_TENSOR, _SMALL_TENSOR = 256, 2048  # a derived shape aims for a largest tensor between these
 
 Dims = Mapping[str, int]
 Shapes = dict[str, dict[str, int | Range]]
@@ -118,7 +118,7 @@ class Survey:
         def keeps_form(sample: Sample) -> bool:
             if [trace.structure for trace in sample.traces] != [trace.structure for trace in model.traces]:
                 return False
-            if not sample.head_dims <= set(FUSED_HEAD_DIMS):
+            if not sample.head_dims <= set(FUSED_HEAD_DIMS) or sample.largest < min(_TELLING_TENSOR, model.largest):
                 return False
             pairs = zip(sample.shapes, model.shapes, strict=True)
             rows_fit = all(not (new[-1] % 8 and old[-1] % 8 == 0 and old[-1] > 64) for new, old in pairs if new)

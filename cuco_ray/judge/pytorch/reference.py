@@ -1,8 +1,8 @@
 """The inputs and the right outputs of a PyTorch workload, in the form of a reference.py."""
 
-import contextlib
 import copy
 import inspect
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import ModuleType
@@ -51,7 +51,7 @@ class FunctionReference:
         dims = {name: size for name, size in dims.items() if name != "edge"}
         pairs = self._anywhere(xp, lambda device: self.outputs(inputs, dims, device))
         errors = [{name: _error(*pair) for name, pair in each.items()} for each in pairs]
-        if any(0 < error.numel() < ROW_VALUES // 4 and error.any() for each in errors for error in each.values()):
+        if any(_says_little([each[name] for each in errors if name in each]) for name in self._workload.outputs):
             # The same inputs, a little smaller, round in other ways.
             for factor in (0.98, 0.96, 0.94, 0.92):
                 again = self._anywhere(xp, lambda device, factor=factor: self.outputs(inputs, dims, device, factor))
@@ -90,12 +90,12 @@ class FunctionReference:
             return action(_CPU)
         gpu = torch.device("cuda", xp.cuda.Device().id if xp.__name__ == "cupy" else 0)
         first, second = (gpu, _CPU) if (xp.__name__ == "cupy") != self._moved else (_CPU, gpu)
-        with torch.cuda.device(gpu) if first is gpu else contextlib.nullcontext():
-            try:
-                return action(first)
-            except InputError:
-                result, self._moved = action(second), not self._moved
-                return result
+        try:
+            return _on(first, action)
+        except InputError as error:
+            result, self._moved = _on(second, action), not self._moved
+            logging.getLogger("cuco_ray").warning("The reference now runs on %s. On %s: %s", second, first, error)
+            return result
 
     def _arguments(
         self, rank: int, dims: Dims, arrays: Mapping[str, Array], device: torch.device, factor: float
@@ -134,6 +134,17 @@ class FunctionReference:
         )
 
 
+def _on(device: torch.device, action: Any) -> Any:
+    if device.type != "cuda":
+        return action(device)
+    torch.cuda.init()
+    with torch.cuda.device(device):
+        # Every new size leaves blocks in PyTorch's cache, and the kernels need that memory too.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0] // 4:
+            torch.cuda.empty_cache()
+        return action(device)
+
+
 @lru_cache(maxsize=1024)
 def _constants(script: Script, rank: int, dims: tuple[tuple[str, int], ...]) -> list[inspect.BoundArguments]:
     """Holds the arguments that were last drawn, less their data, so that the reference need not draw again."""
@@ -155,6 +166,13 @@ def _array(xp: ModuleType, tensor: Tensor) -> Array:
 
 def _error(own: Tensor, precise: Tensor) -> Tensor:
     return (own.double() - precise.double()).abs_().nan_to_num_(0, 0, 0)
+
+
+def _says_little(errors: Sequence[Tensor]) -> bool:
+    """Whether an output is rounded, and has so few values on all ranks together that they may have been lucky."""
+    if not errors or errors[0].numel() >= ROW_VALUES:
+        return False
+    return 0 < torch.cat([each.flatten() for each in errors]).unique().count_nonzero() < ROW_VALUES // 4
 
 
 def _allowed(error: Tensor, everywhere: Sequence[Tensor]) -> Tensor:
