@@ -25,3 +25,4 @@ class Candidate(Record):
     mate: int | None = None  # the other side of a crossover
     idea: str = ""  # what the model said that it would try, or the knobs that changed
     lessons: str = ""  # the model's running summary, when it was asked to renew it
+    tokens: int = 0  # of its prompts and replies

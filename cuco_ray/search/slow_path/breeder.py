@@ -17,6 +17,7 @@ from cuco_ray.search.slow_path.operators.repair import REPAIR
 from cuco_ray.search.slow_path.operators.rewrite import REWRITE
 from cuco_ray.search.slow_path.population import Cell, Member, Population, draw
 from cuco_ray.search.slow_path.prompts import Brief, Prompter, editable
+from cuco_ray.search.slow_path.returns import Returns
 
 _REPAIRS_WAITING = 4  # older failures are dropped
 _REPAIRS_IN_FLIGHT = 2
@@ -36,7 +37,7 @@ class Breeder:
         self._island, self._settings, self._served, self._population = island, settings, served, population
         self._prompter = Prompter(job, hardware, served)
         self._bandit = Bandit(served.models)
-        self._experience = Experience()
+        self._experience, self._returns = Experience(), Returns()
         self._broken: dict[int, tuple[Member, int]] = {}  # by id, with the repairs that led to it
         self._best = 0.0
         self._standalone = job.workload.standalone
@@ -45,6 +46,8 @@ class Breeder:
         names = ("backend", "issuer", "placement", "sync_scope")
         cells = itertools.product(*(map(str, choices[name]) for name in names))
         self._cells: list[Cell] = [(b, i, p, s) for b, i, p, s in cells] if not self._standalone else []
+        if hardware.lsa_team_size >= hardware.ranks:  # a NIC is no match for loads and stores
+            self._cells = [cell for cell in self._cells if cell[0] == "lsa"]
 
     def learn(self, member: Member, *, again: bool) -> None:
         """`again`: a deeper verdict on a candidate that was told before."""
@@ -53,9 +56,12 @@ class Breeder:
         if candidate.operator == REPAIR.name:
             _, before = self._broken.pop(candidate.parent or 0, (None, self._settings.repairs))
             repairs = before + 1
-        if candidate.origin == "llm" and not again and (verdict.status != "error" or verdict.stage == "propose"):
+        # To the simulator, a misspelt name looks like CUDA that it lacks. Either way the model can mend it.
+        judged = verdict.status != "error" or verdict.cause == "unsupported"
+        if candidate.origin == "llm" and not again and (judged or verdict.stage == "propose"):
             self._bandit.reward(candidate.model, self._reward(member))  # a refused prompt counts against its model
-        if verdict.status == "error" or (again and verdict.ok):
+            self._returns.add(candidate.operator, max(0, member.score / (self._best or 1) - 1), candidate.tokens)
+        if not judged or (again and verdict.ok):
             return
         if again:
             self._experience.forget(member.id)
@@ -106,7 +112,8 @@ class Breeder:
 
         others = list(parents)
         parent = select(others)
-        weights = {one: one.weight_in(phase) for one in OPERATORS.values() if others or not one.mates}
+        possible = (one for one in OPERATORS.values() if others or not one.mates)
+        weights = {one: one.weight_in(phase) * self._returns.factor(one.name) for one in possible}
         operator = rng.choices(list(weights), list(weights.values()))[0] if any(weights.values()) else REWRITE
         mate = select(others) if operator.mates else None
 
@@ -119,6 +126,8 @@ class Breeder:
 
     def _untried(self, rng: Random) -> Cell | None:
         cells = [cell for cell in self._cells if cell not in self._experience.directives]
+        if (leaders := self._experience.best_directives) and leaders[0][1] > 1 and leaders[0][0][2] != "after":
+            cells = [cell for cell in cells if cell[2] != "after"]  # overlap has paid, and these have none
         return rng.choices(cells, [_OVERLAP[placement] for _, _, placement, _ in cells])[0] if cells else None
 
     def _reward(self, member: Member) -> float:

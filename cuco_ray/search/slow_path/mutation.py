@@ -1,11 +1,13 @@
 """From a plan to a candidate: the directive first, then the code."""
 
+from collections.abc import Sequence
+
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.directive import Directive
 from cuco_ray.model.plan import Plan
 from cuco_ray.model.source import read_directive
 from cuco_ray.model.verdict import Verdict
-from cuco_ray.search.protocols import LanguageModel, Prompt, PromptRefused
+from cuco_ray.search.protocols import LanguageModel, Prompt, PromptRefused, Reply
 from cuco_ray.search.slow_path.declaration import Declaration, read_declaration, schema
 from cuco_ray.search.slow_path.edits import ReplyError, apply_reply
 from cuco_ray.search.slow_path.fingerprint import fingerprint
@@ -26,11 +28,12 @@ async def realise(plan: Plan, llm: LanguageModel | None) -> tuple[Candidate, Ver
             "propose", "no llm", "the run went on without its LLM"
         )
 
-    declared, source = Declaration(), ""
+    declared, source, replies = Declaration(), "", list[Reply]()
     try:
         if plan.structured:
-            declared = read_declaration((await llm.complete(_declaring(plan))).text)
-        reply = await llm.complete(_coding(plan, declared))
+            replies.append(await llm.complete(_declaring(plan)))
+            declared = read_declaration(replies[0].text)
+        replies.append(reply := await llm.complete(_coding(plan, declared)))
         declared = declared if declared.idea else read_declaration(reply.text)
         if reply.truncated:
             raise ReplyError("truncated", "the reply is truncated at the token limit; write less, or use edits")
@@ -42,10 +45,10 @@ async def realise(plan: Plan, llm: LanguageModel | None) -> tuple[Candidate, Ver
                 "duplicate", f"a duplicate of its parent, candidate {plan.parent}, but for comments and spacing"
             )
     except ReplyError as error:
-        return _candidate(plan, source, declared), Verdict.rejected("propose", error.cause, str(error))
+        return _candidate(plan, source, declared, replies), Verdict.rejected("propose", error.cause, str(error))
     except PromptRefused as refusal:
-        return _candidate(plan, source, declared), Verdict.error("propose", "prompt refused", str(refusal))
-    return _candidate(plan, source, declared), None
+        return _candidate(plan, source, declared, replies), Verdict.error("propose", "prompt refused", str(refusal))
+    return _candidate(plan, source, declared, replies), None
 
 
 def _declaring(plan: Plan) -> Prompt:
@@ -63,7 +66,7 @@ def _messages(plan: Plan, request: str) -> tuple[dict[str, str], ...]:
     return {"role": "system", "content": plan.system}, {"role": "user", "content": f"{plan.task}\n{request}"}
 
 
-def _candidate(plan: Plan, source: str, declared: Declaration) -> Candidate:
+def _candidate(plan: Plan, source: str, declared: Declaration, replies: Sequence[Reply] = ()) -> Candidate:
     return Candidate(
         id=plan.id,
         island=plan.island,
@@ -76,6 +79,7 @@ def _candidate(plan: Plan, source: str, declared: Declaration) -> Candidate:
         source=source,
         idea=declared.idea,
         lessons=declared.lessons if plan.wants_lessons else "",
+        tokens=sum(reply.prompt_tokens + reply.reply_tokens for reply in replies),
     )
 
 
