@@ -229,11 +229,8 @@ template <class D> class Round {
     const bool last = block() == blocks() - 1;
     const uint64_t closes = last ? link().counter(closed_rounds) + 1 : 0;
     group.sync();
-    link().share(group, channel.direct(), [&](int peer) {
-      const uint64_t part = last ? whole - (blocks() - 1) : 1;
-      if (order == cuda::memory_order_relaxed) detail::add_relaxed(link().flag_at(peer, done_slot), part);
-      else detail::SystemWord(link().flag_at(peer, done_slot)).fetch_add(part, cuda::memory_order_release);
-    });
+    link().share(group, channel.direct(),
+                 [&](int peer) { link().add(peer, done_slot, last ? whole - (blocks() - 1) : 1, whole, order); });
     if (!last) return;
     if constexpr (Channel<D>::uses_gin) {
       link().poll(group, channel.rank, "close() from every block", done_slot, closes * whole);

@@ -20,10 +20,12 @@ template <class D> class Link {
   static constexpr bool uses_gin = D::backend != Backend::lsa;
   static constexpr int first_slot = -2, counters = 4;
   int rank, ranks, slots;
+  bool peer_atomics;
   Ranks team;
   Watchdog dog;
 
-  Link(Context& ctx, int slots) : rank(ctx.rank), ranks(ctx.ranks), slots(slots), dog(ctx.watchdog) {
+  Link(Context& ctx, int slots)
+      : rank(ctx.rank), ranks(ctx.ranks), slots(slots), peer_atomics(ctx.peer_atomics), dog(ctx.watchdog) {
     if (ranks > Ranks::limit) throw std::runtime_error("a Channel serves at most 64 ranks");
     if (slots < 0) throw std::runtime_error("a Channel cannot have a negative number of slots");
     if (!uses_gin && ctx.local_ranks < ranks) throw std::runtime_error("LSA does not reach every rank: use hybrid");
@@ -65,8 +67,21 @@ template <class D> class Link {
 
   // The same for a flag that holds value - 1. On LSA it does not wait until `value` has been loaded.
   __device__ __forceinline__ void advance(int peer, int slot, uint64_t value) const {
-    if constexpr (uses_gin) raise(peer, slot, value, cuda::memory_order_relaxed);
+    if (uses_gin || !peer_atomics) raise(peer, slot, value, cuda::memory_order_relaxed);
     else add_relaxed(flag_at(peer, slot), 1);
+  }
+
+  // Adds to this rank's flag at a direct peer, who waits only for multiples of `whole`.
+  __device__ __forceinline__ void add(int peer, int slot, uint64_t part, uint64_t whole, cuda::memory_order order) const {
+    const bool relaxed = order == cuda::memory_order_relaxed;
+    if (!peer_atomics) {
+      const uint64_t sum = DeviceWord(tally(slot, peer)).fetch_add(part, relaxed ? order : cuda::memory_order_acq_rel) + part;
+      if (sum % whole == 0) SystemWord(flag_at(peer, slot)).store(sum, order);
+    } else if (relaxed) {
+      add_relaxed(flag_at(peer, slot), part);
+    } else {
+      SystemWord(flag_at(peer, slot)).fetch_add(part, cuda::memory_order_release);
+    }
   }
 
   __device__ __forceinline__ uint64_t read(int sender, int slot) const {

@@ -31,6 +31,7 @@ struct Context {
   int rank, ranks, sms;         // sms is this rank's share of the GPU
   int local_rank, local_ranks;  // within the ranks that LSA can reach
   bool gin, multimem;           // whether NCCL offers them here
+  bool peer_atomics = true;     // whether a peer's memory takes atomics; over PCIe it may not
   ncclComm_t comm;
   cudaStream_t stream;
   Watchdog watchdog;

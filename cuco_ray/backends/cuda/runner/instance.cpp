@@ -28,6 +28,7 @@ Instance::Instance(Rank& owner, const Layout& layout, const std::string& path, s
     : owner(owner), layout(layout), streams_{owner.stream}, memory_left_(memory_limit) {
   rank = owner.rank, ranks = owner.ranks, sms = owner.sms;
   local_rank = owner.local_rank, local_ranks = owner.local_ranks, gin = owner.gin, multimem = owner.multimem;
+  peer_atomics = owner.peer_atomics;
   comm = layout.comm, stream = owner.stream;
   view.dims = layout.largest_dims;
   for (const TensorMemory& memory : layout.tensors) view.bytes.push_back(memory.places[0]->bytes);

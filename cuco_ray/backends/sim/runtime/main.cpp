@@ -239,7 +239,7 @@ Instance::Instance(Harness& harness) : harness(harness) {
   rank = harness.rank.index, ranks = machine.ranks, sms = machine.sms;
   local_rank = rank - harness.rank.team_first();
   local_ranks = machine.team_size;
-  gin = machine.gin, multimem = machine.multimem;
+  gin = machine.gin, multimem = machine.multimem, peer_atomics = machine.peer_atomics;
   comm = reinterpret_cast<ncclComm_t>(this);
   stream = harness.rank.main;
   watchdog = {&stall, 2'000'000'000};

@@ -66,6 +66,7 @@ Instance::Instance(const Program& program, const Machine& machine, cudaStream_t 
     : buffers(given), program_(program), machine_(machine), largest_(largest, machine.ranks), current_(largest_) {
   comm = machine.comm, rank = machine.rank, ranks = machine.ranks;
   local_rank = machine.local_rank, local_ranks = machine.local_ranks, gin = machine.gin, multimem = machine.multimem;
+  peer_atomics = verified_with_peer_atomics;
   sms = min(machine.sms, options.sms ? options.sms : default_sms ? default_sms : machine.sms);
 
   stream = caller && caller != cudaStreamLegacy && caller != cudaStreamPerThread ? caller : side_stream();
