@@ -21,6 +21,7 @@ fi
 # Without the token, any user who can reach these nodes could run code as you.
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN SLURM_EXPORT_ENV=ALL
+export RAY_SYMMETRIC_RUN_CLUSTER_WAIT_TIMEOUT=300 # Ray gives all nodes 30 s to start, too little on a shared disk
 
 # Every node runs this. The head starts Ray and the search, and the others join it.
 # Each node's Ray counts the GPUs that Slurm shows it, which under --exclusive need not be this script's count.

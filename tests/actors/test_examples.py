@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import yaml
 from ray.autoscaler._private.util import validate_config
-from ray.scripts.symmetric_run import curate_and_validate_ray_start_args
+from ray.scripts.symmetric_run import CLUSTER_WAIT_TIMEOUT, curate_and_validate_ray_start_args
 
 from cuco_ray import config
 from cuco_ray.cli import parser
@@ -53,7 +53,7 @@ def test_the_ray_job_fits_kuberays_schema():
 def test_the_slurm_script_starts_or_resumes(tmp_path, status, command):
     programs = {
         "scontrol": "echo node1",
-        "srun": 'printf "%s\\n" "$RAY_AUTH_MODE" "$RAY_AUTH_TOKEN" "$@"',
+        "srun": 'printf "%s\\n" "$RAY_AUTH_MODE" "$RAY_AUTH_TOKEN" "$RAY_SYMMETRIC_RUN_CLUSTER_WAIT_TIMEOUT" "$@"',
         "cuco-ray": f"exit {status}",
     }
     for name, body in programs.items():
@@ -61,13 +61,14 @@ def test_the_slurm_script_starts_or_resumes(tmp_path, status, command):
         (tmp_path / name).chmod(0o755)
     slurm = {f"SLURM_{name}": "2" for name in ("JOB_NODELIST", "JOB_NUM_NODES", "CPUS_PER_TASK", "GPUS_ON_NODE")}
     environment = slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    mode, token, *words = subprocess.check_output(
+    mode, token, wait, *words = subprocess.check_output(
         ["bash", EXAMPLES / "slurm.sbatch", "a run"], env=environment, text=True
     ).splitlines()
 
     split = words.index("--")
     assert words[:2] == ["ray", "symmetric-run"]
     assert (mode, len(token)) == ("token", 64)
+    assert int(wait) > CLUSTER_WAIT_TIMEOUT
     assert "--num-cpus" in curate_and_validate_ray_start_args(words[2:split])
     assert "--num-gpus" not in words  # the batch node's count may not be each node's
     parsed = parser.parse(words[split + 2 :])
