@@ -8,6 +8,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from cuco_ray.backends.cuda import compiler, loopback
+from cuco_ray.config import Config
+from cuco_ray.doctor import paths
 from cuco_ray.model.source import with_knobs
 from cuco_ray.model.verdict import Verdict
 from tests.actors import test_on_gpu as two_nodes
@@ -36,6 +38,8 @@ def kernels():
         yield job, builtin.gpu_sources(job).values()
     yield trials.job_for(judging.WORKLOAD, "cuda"), [judging.OWN_STREAM.read_text()]
     yield gemm.job(two_nodes.workload(), "cuda", "default"), two_nodes.workload().seeds.values()
+    job = paths.probe_job(Config(), "cuda", 2)
+    yield job, [probe.source(job) for probe in (paths.LSA, paths.GIN, paths.HYBRID, paths.CUBLAS, paths.TILE_LOOP)]
 
 
 def compile_ahead(arch, kernels):

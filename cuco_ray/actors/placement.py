@@ -116,12 +116,14 @@ def reserve(layout: Layout, settings: ClusterSettings, ranks: int, private: Conn
 
     with contextlib.ExitStack() as stack:
 
-        def place(bundles: Sequence[Bundle]) -> list[Options]:
-            group = ray.util.placement_group(list(bundles), "STRICT_SPREAD" if len(bundles) > 1 else "STRICT_PACK")
+        def place(bundles: Sequence[Bundle], on: Sequence[str] = ()) -> list[Options]:
+            strategy = "STRICT_SPREAD" if len(bundles) > 1 else "STRICT_PACK"
+            selectors: Any = [{"ray.io/node-id": node} for node in on] or None
+            group = ray.util.placement_group(list(bundles), strategy, bundle_label_selector=selectors)
             stack.callback(release, group)
             return [seat(group, index, bundle) for index, bundle in enumerate(bundles)]
 
-        groups = [place(layout.group) for _ in range(layout.groups)]
+        groups = [place(layout.group, layout.nodes) for _ in range(layout.groups)]
         llm = place([layout.llm])[0] if layout.llm else None
         yield Seats(layout, groups, llm, island=_ANYWHERE | {"num_cpus": 0}, builders=builders, is_alive=is_alive)
 

@@ -4,13 +4,16 @@ import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cuco_ray
 from cuco_ray.cli import describe
 from cuco_ray.cli.outcome import DONE, FAILED, REJECTED, Outcome, printable
 from cuco_ray.errors import InputError
 from cuco_ray.model.verdict import Verdict
+
+if TYPE_CHECKING:
+    from cuco_ray.doctor.check import Check
 
 _EXIT_CODES = {"ok": DONE, "rejected": REJECTED, "error": FAILED}
 
@@ -114,9 +117,13 @@ def _mcp(workload: str, **flags: Any) -> Outcome:
 
 
 def _doctor(**flags: Any) -> Outcome:
-    diagnosis = cuco_ray.diagnose(**flags)
-    rows = ((f"{check.status:<7} {check.name}", f"{check.detail}\n{check.cure}") for check in diagnosis.checks)
+    def show(check: "Check") -> None:
+        print(printable(f"{check.status:<7} {check.label}"), file=sys.stderr)
+
+    diagnosis = cuco_ray.diagnose(on_check=show if flags["full"] else None, **flags)
+    rows = ((f"{check.status:<7} {check.label}", f"{check.detail}\n{check.cure}") for check in diagnosis.checks)
     text = f"{describe.table(rows)}\n\n{diagnosis.conclusion}"
+    text += f"\nWrote {diagnosis.out}, which holds no keys and can go with a report." if diagnosis.out else ""
     return Outcome(diagnosis.model_dump(mode="json"), text, DONE if diagnosis.ready else FAILED)
 
 

@@ -77,6 +77,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
         "help": "a macro that your build defines",
     },
     "--force": {"action": "store_true", "help": "go on although the workload or the hardware has changed"},
+    "--full": {"action": "store_true", "help": "try every path on all GPUs and nodes, in up to five minutes"},
     "--json": {"action": "store_true", "help": "print one JSON object and nothing else on stdout"},
 }
 
@@ -116,7 +117,11 @@ COMMANDS: dict[str, tuple[str, str, dict[str, Any] | None]] = {
         f"workload {_JUDGING}",
         {"metavar": "DIR", "help": "the run that gets its submissions, new or not (default: under runs/)"},
     ),
-    "doctor": ("check this machine, or a cluster, and name each cure", "--config --llm --model --address", None),
+    "doctor": (
+        "check this machine, or a cluster, and name each cure",
+        "--full --config --llm --model --address",
+        {"metavar": "FILE", "help": "what --full writes, to attach to a report (default: cuco-ray-doctor-TIME.json)"},
+    ),
 }
 
 

@@ -38,6 +38,10 @@ class Source:
         served = await self.start()
         return f"{', '.join(served.models)}, with a context of {served.context_tokens:,} tokens"
 
+    async def rehearse(self) -> str:
+        """For `doctor --full`: `check`, with a reply if one comes at little cost. Raises as `complete` does."""
+        return await self.check()
+
 
 def concluded(reasoning: str) -> str:
     """The answer that some servers leave among a model's thoughts: its last code, unless it went on to doubt that."""

@@ -28,6 +28,12 @@ _OPTIONAL = {  # what a request can do without, and how servers name it
     "max_tokens": "max_tokens",
     "max_completion_tokens": "max_completion_tokens",
 }
+_READY = {
+    "type": "object",
+    "properties": {"ready": {"type": "boolean"}},
+    "required": ["ready"],
+    "additionalProperties": False,
+}
 
 
 class Servers(Source):
@@ -82,6 +88,16 @@ class Servers(Source):
             else:
                 self._answered.add(model)
                 return self._reply(prompt, model, answer, time.monotonic() - start)
+
+    async def rehearse(self) -> str:
+        lines = [await self.check()]
+        question = ({"role": "user", "content": 'Answer with the JSON object {"ready": true}.'},)
+        schema = _READY if self.settings.declare == "structured" else None
+        for model in self._serving:
+            reply = await self.complete(Prompt("directive", question, model=model, schema=schema))
+            refused = ", ".join(sorted(self._omitted[model] - {"max_completion_tokens", *self.settings.omit}))
+            lines.append(f"{model} replied in {reply.seconds:.1f} s" + f"; it takes no {refused}" * bool(refused))
+        return "\n".join(lines)
 
     async def close(self) -> None:
         for replica in self._replicas:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cuco_ray.model.directive import Directive
 from cuco_ray.model.hardware import Hardware
-from cuco_ray.model.source import code_only, line_at
+from cuco_ray.model.source import code_only, line_at, uses_gin
 
 _GIN = r"\bncclGin(?:_BackendMask|_BackendOne|BarrierSession)?\b"
 _LSA = r"\bncclGet(?:Lsa|Peer|Multimem|LsaMultimem)(?:Device)?Pointer\b|\bncclLsaBarrierSession\b|\.(?:lsa|peer)Ptr\b"
@@ -16,6 +16,35 @@ _HOST_CALL = (
 _DEVICE_API = r"\bnccl(?:DevComm|Window|SymPtr|Get\w*Pointer)|\.window\b|\bBuffer\b"
 _OTHER_WAIT = r"\b(?:wait[A-Z]\w*|read(?:Signal|Counter)|spin_until|while|goto|asm|ncclLL\w+)\b|\bfor\s*\([^;]*;\s*;"
 _ISSUERS = {"thread": "ncclCoopThread", "warp": "ncclCoopWarp", "cta": "ncclCoopCta"}
+_MULTIMEM = r"\bMultimem\b|\bncclGet(?:Lsa)?Multimem(?:Device)?Pointer\b"
+
+
+def not_offered(hardware: Hardware) -> dict[str, str]:
+    """The paths that NCCL lacks here, each with the reason."""
+    if hardware.lsa_team_size == 0:
+        return dict.fromkeys(("lsa", "gin", "hybrid", "multimem"), "NCCL offers no device API")
+    lacking = {}
+    if hardware.lsa_team_size < hardware.ranks:
+        lacking["lsa"] = f"loads and stores reach only {hardware.lsa_team_size} of the {hardware.ranks} ranks"
+    if hardware.gin == "none":
+        lacking |= dict.fromkeys(("gin", "hybrid"), "NCCL has no GIN transport")
+    if not hardware.multimem:
+        lacking["multimem"] = "NCCL finds no NVLink switch that sums"
+    return lacking
+
+
+def caveats(hardware: Hardware) -> list[str]:
+    """What a run on GPUs says of the paths that it does not take."""
+    lines = [f"Left out, since it does not work here: {path}. {reason}" for path, reason in hardware.left_out.items()]
+    lacking = not_offered(hardware)
+    for reason in dict.fromkeys(lacking.values()):
+        lines.append(f"Left out, since {reason}: {', '.join(path for path in lacking if lacking[path] == reason)}.")
+    if hardware.portable_loops:
+        lines.append(
+            f"On {hardware.arch} the parts' tile loops are Ampere's (mma.sync), which cuBLAS may far outrun. "
+            "Kernels that keep cuBLAS stay among the candidates."
+        )
+    return lines
 
 
 def refusal(directive: Directive, hardware: Hardware) -> str | None:
@@ -32,13 +61,18 @@ def refusal(directive: Directive, hardware: Hardware) -> str | None:
     if directive.backend != "lsa" and hardware.gin == "none":
         cure = "declare lsa" if reaches_all else "LSA does not reach every rank either"
         return f"The directive says {directive.backend}, but NCCL has no GIN transport on this hardware; {cure}."
+    if hardware.left_out.keys() & ({"lsa", "gin", "hybrid"} if directive.backend == "hybrid" else {directive.backend}):
+        return f"The directive says {directive.backend}, which does not work on this hardware."
     return None
 
 
 def missing_feature(source: str, hardware: Hardware) -> str | None:
     """Why this source cannot run here, whatever its directive. One that asks ctx.multimem first is let through."""
     code = _Code(source)
-    use = code.find(r"\bMultimem\b|\bncclGet(?:Lsa)?Multimem(?:Device)?Pointer\b")
+    if "gin" in hardware.left_out and uses_gin(source):
+        return "GIN does not work on this hardware."
+    if (use := code.find(_MULTIMEM)) and "multimem" in hardware.left_out:
+        return f"Multimem does not work on this hardware, but {use}; load from and store to each peer instead."
     if use and not hardware.multimem and not code.find(r"\.\s*multimem\b"):
         return f"NCCL offers no multimem on this hardware, but {use}; load from and store to each peer instead."
     return None

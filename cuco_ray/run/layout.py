@@ -18,6 +18,7 @@ class Layout:
     groups: int
     group: tuple[Bundle, ...]  # a bundle for each node of one evaluator group
     llm: Bundle | None  # for a server that the run starts
+    nodes: tuple[str, ...] = ()  # Ray's id of the node for each bundle of the group; none: any
 
     @classmethod
     def of(cls, job: Job, config: Config, lone_gpus: int | None) -> "Layout":

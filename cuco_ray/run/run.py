@@ -11,6 +11,7 @@ from cuco_ray.backends import process
 from cuco_ray.config import Config
 from cuco_ray.errors import CucoError, InputError
 from cuco_ray.llm import Source, open_source
+from cuco_ray.model import legality
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.result import Ending, Progress, Result, Trial
@@ -127,6 +128,8 @@ class Run:
         self.journal.add_facts(hardware=found, config=self._config, result=None, **changed)
         self._begun = True
         self.ledger.say(f"Judging on {found.topology}. Times are {found.timing}.")
+        for caveat in legality.caveats(found) if found.timing == "measured" else ():
+            self.ledger.say(caveat)
         for trial in self.journal.leaders():
             self._judging.crown(trial.final or trial.verdict)
 

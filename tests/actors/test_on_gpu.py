@@ -63,3 +63,11 @@ def test_eval_across_two_nodes_passes_the_full_check(tmp_path):
     verdict = cuco_ray.evaluate(workload(), tmp_path / "right.cu", config=CONFIG)
     print(verdict)
     assert (verdict.status, verdict.depth) == ("ok", "final")
+
+
+def test_the_full_doctor_passes_across_two_nodes(tmp_path):
+    """Its links take NCCL's sends, and its CUDA graphs a gate with a communicator of its own."""
+    diagnosis = cuco_ray.diagnose(full=True, out=tmp_path)
+    assert diagnosis.ready, diagnosis
+    across = {check.name: check.status for check in diagnosis.checks if check.where.startswith("2 nodes")}
+    assert across.items() >= {"host NCCL": "ok", "links": "ok", "CUDA graph": "ok", "LSA": "absent"}.items()

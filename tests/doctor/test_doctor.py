@@ -1,12 +1,18 @@
+import contextlib
 import json
+import re
 import socket
 
 import pytest
 
 from cuco_ray import config
+from cuco_ray.backends import process, sandbox
 from cuco_ray.cli import main
-from cuco_ray.doctor import diagnose, machine, probes
-from tests.llm_server import LlmServer
+from cuco_ray.doctor import diagnose, machine, places, services
+from cuco_ray.doctor.places import Place, Site
+from cuco_ray.doctor.tour import Tour
+from cuco_ray.model.settings.sandbox import SandboxSettings
+from tests.llm_server import LlmServer, error
 
 
 @pytest.fixture
@@ -53,18 +59,63 @@ def test_sources_of_replies_that_would_not_work(tmp_path):
             ({"url": "vllm:big", "vllm": {"command": "no-such-vllm"}}, "no-such-vllm"),
             ({"url": f"replay:{tmp_path}"}, "not the folder of a run"),
         ):
-            check = probes.language_model(config.load({"llm": settings}).llm)
+            check = services.language_model(config.load({"llm": settings}).llm)
             assert check.status == "failed" and named in check.detail
 
 
-@pytest.mark.parametrize(("nodes", "lsa"), [(1, "ok"), (2, "absent")])
-def test_the_device_probes_tell_what_the_ranks_can_do(nodes, lsa):
-    checks = probes.device_api(config.load({"cluster": {"nodes_per_group": nodes}}), None, backend="sim")
-    assert statuses(checks) == {"host NCCL": "ok", "LSA": lsa, "GIN": "ok"}
+def test_only_a_reply_shows_an_account_without_credit():
+    broke = error(400, "Your credit balance is too low to access the Anthropic API.")
+    with LlmServer(lambda _: broke) as server:
+        settings = config.load({"llm": {"url": server.url}}).llm
+        assert services.language_model(settings).status == "ok"
+        check = services.language_model(settings, full=True)
+    assert check.status == "failed" and "Add credit" in check.cure
+
+
+def test_a_sandbox_that_lets_a_program_out(monkeypatch):
+    if not process.means().protects_files:
+        pytest.skip("needs a sandbox")
+    assert machine.sandbox(SandboxSettings()).status == "ok"
+    monkeypatch.setattr(sandbox, "rules", lambda *_: contextlib.nullcontext(([], [])))
+    check = machine.sandbox(SandboxSettings())
+    assert check.status == "failed" and "wrote outside" in check.detail
+
+
+def test_nodes_whose_versions_differ_are_named():
+    check = machine.alike({"one": {"NCCL": "2.30.7", "CUDA": "13.0"}, "two": {"NCCL": "2.32.7", "CUDA": "13.0"}})
+    assert (check.status, check.detail) == ("failed", "NCCL is 2.30.7 on node one, and 2.32.7 on node two")
+
+
+def test_groups_cover_every_gpu_alone_and_like_nodes_together():
+    gpus = {"a": (8, "H100"), "b": (4, "H100"), "c": (1, "A100")}
+    sites = [Site(name, {"GPU": n, f"accelerator_type:{kind}": 1}, 80 << 30) for name, (n, kind) in gpus.items()]
+    assert [places.alone(site).ranks for site in sites] == [8, 4, 8]
+    assert places.together(sites) == [Place(("a", "b"), 4, 8)]
+
+
+def test_the_file_has_no_secret_and_replaces_nothing(no_gpu, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(Tour, "take", lambda *_, **__: None)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-from-the-environment")
+    monkeypatch.setenv("NCCL_PLUGIN_TOKEN", "token-of-a-plugin")
+    monkeypatch.setenv("NCCL_IB_HCA", "mlx5_3")
+    settings = {"llm": {"extra_body": {"user": "name-of-a-tenant"}}, "cluster": {"nccl_env": {"NCCL_SECRET": "pin"}}}
+    (tmp_path / "config.yaml").write_text(json.dumps(settings))
+    monkeypatch.chdir(tmp_path)
+    with LlmServer(lambda _: error(400, "name-of-a-tenant, sk-from-the-environment, token-of-a-plugin")) as server:
+        assert main(["doctor", "--full", "--llm", server.url, "--config", "config.yaml"]) == 2
+    (file,) = tmp_path.glob("cuco-ray-doctor-*.json")
+    text = file.read_text()
+    assert not re.search('tenant|sk-from|of-a-plugin|"pin"', text + "".join(capsys.readouterr()))
+    assert "answered 400" in json.loads(text)["checks"][-1]["detail"]
+    assert json.loads(text)["environment"]["NCCL_IB_HCA"] == "mlx5_3"
+    assert main(["doctor", "--full", "-o", str(file)]) == 2
+    assert file.read_text() == text
 
 
 @pytest.mark.gpu
-def test_a_machine_with_a_gpu_is_ready():
-    diagnosis = diagnose()
+@pytest.mark.ray
+def test_a_machine_with_a_gpu_is_ready(tmp_path):
+    diagnosis = diagnose(full=True, out=tmp_path)
     assert diagnosis.ready, diagnosis
-    assert statuses(diagnosis.checks)["host NCCL"] == "ok"
+    tried = ("host NCCL", "links", "LSA", "cuBLAS", "tile loop", "CUDA graph", "full check", "race check")
+    assert {statuses(diagnosis.checks)[name] for name in tried} == {"ok"}

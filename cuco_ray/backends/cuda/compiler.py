@@ -16,7 +16,7 @@ from cuco_ray.model.verdict import Verdict
 
 # These GIN transports need a NIC, and leaving them out makes a GIN kernel compile three times faster.
 _PROXY_GIN_ONLY = [f"-DNCCL_GIN_{transport}_ENABLE=0" for transport in ("GDAKI", "GPI", "EFA_GDA")]
-# EFA's calls printf, and ptxas then serialises every wgmma in the kernel. The proxy serves those NICs.
+# EFA's calls printf, and ptxas then serialises every wgmma in the kernel. A runner asks for the proxy there.
 _NATIVE_GIN = ["-DNCCL_GIN_EFA_GDA_ENABLE=0"]
 _WORTH_KNOWING = re.compile(r"\b[1-9]\d* bytes spill stores, \d+ bytes spill loads|Potential Performance Loss: .*")
 _RESOURCES = re.compile(r"Compiling entry function '(\w+)'.*?(\d+ bytes spill stores).*?Used ([^\n]*)", re.DOTALL)

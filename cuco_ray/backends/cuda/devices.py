@@ -53,6 +53,10 @@ def rdma_nics() -> list[Path]:
     return sorted(Path("/sys/class/infiniband").glob("*"))
 
 
+def is_efa(nic: Path) -> bool:
+    return (nic / "device" / "driver").resolve().name == "efa"
+
+
 def describe_links(gpus: list[Gpu]) -> list[str]:
     """The NVLinks of each GPU and the RDMA NICs beside it, in words."""
     nics, lines = rdma_nics(), []

@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import filelock
 import tenacity
 
-from cuco_ray.backends.cuda import batches, reach
+from cuco_ray.backends.cuda import batches, links, reach
 from cuco_ray.backends.cuda.bank import Shelves
 from cuco_ray.backends.cuda.machine import Machine, Seating
 from cuco_ray.backends.cuda.messages import Form
@@ -80,7 +80,11 @@ class CudaEvaluator:
                         name: compute_times(self._job, name, gpu.arch, gpu.name) for name in self._job.shapes
                     }
                 self._hardware = self._open(main)
-                link = self._all(main, Ranks.measure_link)[0] if main.ranks > 1 and not main.loopback else {}
+                left_out, figures = self._left_out(), {}
+                try:
+                    figures = self._links(1 if main.shared_gpu else links.MOST_TURNS)
+                except Trouble as trouble:  # the workload may not need that pair, and its baseline will tell
+                    left_out["measuring the links"] = str(trouble)
                 for check in reach.checks(self._job, baseline.source, "quick"):
                     self._patiently(partial(self._find_fastest_form, check), of_baseline=True)
         except Trouble as trouble:
@@ -89,7 +93,7 @@ class CudaEvaluator:
             raise BaselineError(f"The baseline of {self._job.workload.name} fails its own check. {trouble}") from None
         forms = " or ".join(dict.fromkeys(map(str, self._forms.values())))
         forms += "".join(f"; it does not run with {form}" for form in sorted(self._failed_forms))
-        return self._hardware.model_copy(update={**link, "baseline_form": forms})
+        return self._hardware.model_copy(update={**figures, "baseline_form": forms, "left_out": left_out})
 
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
         try:
@@ -114,9 +118,34 @@ class CudaEvaluator:
         facts = {"topology": self._hardware.topology, "source_hash": build.source_hash, **statistics.combined(times)}
         return Verdict(status="ok", stage="time", timing="measured", checks=("not checked",), **facts)
 
+    def measure_links(self) -> Hardware:
+        """With every pair's figures, also on a shared GPU. Raises SetupError."""
+        try:
+            with self._turn():
+                return self._hardware.model_copy(update=self._links(links.MOST_TURNS))
+        except Trouble as trouble:
+            raise SetupError(str(trouble)) from None
+
+    def remember(self, outcomes: Mapping[str, str | None]) -> None:
+        """Tell later runs on these nodes why a path does not work, or with None that it does."""
+        self._each(lambda node: node.remember(self._machine.scope(), outcomes))
+
     def close(self) -> None:
         for seating in list(self._running):
             self._close(seating)
+
+    def _left_out(self) -> dict[str, str]:
+        nodes = self._each(lambda node: node.recall(self._machine.scope()))
+        return {path: reason for node in nodes for path, reason in node.items()}
+
+    def _links(self, turns: int) -> dict[str, Any]:
+        main = self._machine.main
+        try:
+            self._open(main)
+            return links.measure(main, turns, partial(self._all, main, Ranks.measure_links))
+        except Trouble:
+            self._close(main)
+            raise
 
     # A verdict.
 
@@ -369,7 +398,7 @@ class CudaEvaluator:
         if seating not in self._running:
             try:
                 nccl_id = self._all(seating, Ranks.start, self._machine.gpu.arch, self._baseline.binary)[0]
-                self._running[seating] = self._machine.hardware(seating, self._all(seating, Ranks.join, nccl_id)[0])
+                self._running[seating] = self._machine.hardware(seating, self._all(seating, Ranks.join, nccl_id))
             except BaseException:
                 self._close(seating)
                 raise

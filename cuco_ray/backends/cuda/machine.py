@@ -9,7 +9,7 @@ from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 
 MAX_SHARING_RANKS = 8
-_NO_ATOMICS = "no atomics on a peer's memory: only loads and stores may touch it"
+_NO_ATOMICS = "no atomics on a peer's memory: only loads and stores may touch it, and Channel keeps to those"
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ class Machine:
             raise SetupError(
                 f"One evaluator group has GPUs of {' and '.join(archs)}. Choose with CUDA_VISIBLE_DEVICES."
             )
+        if len(versions := sorted({node.nccl for node in nodes})) > 1:
+            raise SetupError(f"One evaluator group has NCCL {' and '.join(versions)}. Install the same on all nodes.")
         seating = self.seat(job.ranks)
         if seating is None:
             counts = " + ".join(str(len(node.gpus)) for node in nodes)
@@ -87,9 +89,15 @@ class Machine:
             return "GIN ran over the loopback transport, which can check a kernel but not rank it"
         return "its nodes take turns on one GPU" if self._time_sliced else None
 
-    def hardware(self, seating: Seating, facts: dict[str, Any]) -> Hardware:
-        """`facts` are what its first rank reported on joining."""
+    def scope(self) -> dict[str, str]:
+        """What a finding about a path depends on."""
+        layout = {"across nodes": str(self.main.nodes > 1), "shared": str(self.main.shared_gpu)}
+        return {"gpu": self.gpu.name, "nccl": self._nodes[0].nccl, **layout, **self.main.environment(self._job)}
+
+    def hardware(self, seating: Seating, nodes: list[dict[str, Any]]) -> Hardware:
+        """`nodes` has what each node's first rank reported on joining."""
         name, ranks = self.gpu.name, seating.ranks
+        facts = nodes[0] | {fact: all(node[fact] for node in nodes) for fact in ("multimem", "peer_atomics")}
         if seating.shared_gpu:
             topology = f"{ranks} ranks sharing one {name}, {facts['sms']} SMs each"
         elif self._time_sliced:
@@ -111,5 +119,5 @@ class Machine:
             shared_gpu=seating.shared_gpu,
             nccl=self._nodes[0].nccl,
             memory_bytes=self.gpu.memory_bytes,
-            links=(*links, *([] if facts["peer_atomics"] else [_NO_ATOMICS])),
+            links=(*([] if facts["peer_atomics"] else [_NO_ATOMICS]), *links),
         )

@@ -74,7 +74,9 @@ class Join(Structure):
 
 
 class MeasureLink(Structure):
-    _fields_ = _numbers("unused")
+    """Each rank exchanges data with the one whose number adds up to `turn` with its own, modulo the ranks."""
+
+    _fields_ = _numbers("turn")
 
 
 class MakeBank(Structure):

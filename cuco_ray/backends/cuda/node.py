@@ -5,7 +5,7 @@ import itertools
 import os
 import secrets
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import Structure
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from cuco_ray.backends import cache as compile_cache
-from cuco_ray.backends.cuda import compiler, devices, loopback, messages, toolchain
+from cuco_ray.backends.cuda import compiler, devices, findings, loopback, messages, nccl_setup, toolchain
 from cuco_ray.backends.cuda.bank import Bank, Shelves
 from cuco_ray.backends.cuda.batches import Side, Turn
 from cuco_ray.backends.cuda.machine import Inventory, Seating
@@ -105,6 +105,12 @@ class Node:
         if ranks := self._ranks.pop(seating, None):
             ranks.close()
 
+    def recall(self, scope: Mapping[str, str]) -> dict[str, str]:
+        return findings.recall(scope)
+
+    def remember(self, scope: Mapping[str, str], outcomes: Mapping[str, str | None]) -> None:
+        findings.remember(scope, outcomes)
+
     def is_busy(self) -> bool:
         """Whether other work competes for its CPUs or GPUs."""
         own = 1 + sum(len(seating.processes(0)) if seating.shared_gpu else 1 for seating in self._ranks)  # on a GPU
@@ -129,6 +135,9 @@ class Ranks:
         """Node 0 returns the NCCL id that all then `join` with."""
         seating, tools, self._baseline = self._seating, toolchain.find(), baseline
         environment, read = tools.environment() | seating.environment(self._job), list(tools.folders)
+        if not seating.shared_gpu:
+            environment = nccl_setup.environment(environment)
+            read += nccl_setup.files(environment)
         if seating.loopback:
             environment |= loopback.environment(arch)
             read.append(Path(environment["NCCL_RMA_PLUGIN"]))
@@ -159,8 +168,8 @@ class Ranks:
         self._devices = [rank.pop("device") for rank in facts]
         return dict(facts[0], peer_atomics=all(rank["peer_atomics"] for rank in facts))
 
-    def measure_link(self) -> dict[str, float]:
-        return dict(self._arrange(messages.MeasureLink())[0])
+    def measure_links(self, turn: int) -> list[dict[str, float]]:
+        return self._arrange(messages.MeasureLink(turn=turn))
 
     def load(self, binary: bytes, setting: Setting) -> None:
         self._setting, self._steps_run = setting, 0

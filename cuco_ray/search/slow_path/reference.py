@@ -44,7 +44,7 @@ PARTS = (  # the most useful first, since a short context drops the last
     Part("attention", (), _if_baseline_has(r"attention\.cuh")),
     Part("channel_mailbox", (), lambda _, hardware: hardware.lsa_team_size >= hardware.ranks),
     Part("collectives"),
-    Part("multimem", (), lambda _, hardware: hardware.multimem),
+    Part("multimem", (), lambda _, hardware: hardware.multimem and "multimem" not in hardware.left_out),
     Part("blas", (), _if_baseline_has(_PRODUCT)),
 )
 
@@ -60,6 +60,8 @@ def pages(job: Job, hardware: Hardware) -> dict[str, str]:
     """Markdown for each part that bears on this job, from the headers that the job builds with."""
     headers = job.parts or parts.installed()
     usable = [part for part in PARTS if not job.workload.standalone and _path(part.name) in headers]
+    if hardware.portable_loops:  # so that a short context does not drop cuBLAS
+        usable.sort(key=lambda part: part.name not in ("channel", "blas"))
     return {part.name: page(part, headers) for part in usable if part.wanted(job, hardware)}
 
 

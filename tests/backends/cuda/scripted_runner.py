@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from cuco_ray.backends.cuda import messages
 
 FOLDER = Path(os.environ["SCRIPTED"])
+PLANTED = json.loads(file.read_text()) if (file := FOLDER / "machine.json").exists() else {}
 
 
 class Failure(Exception):
@@ -36,9 +38,17 @@ class ScriptedRunner:
             case messages.Join():
                 self.folder = Path(request.nccl_id.decode())
                 facts = {"sms": 24, "device": 0, "lsa_team_size": self.start.ranks, "gin": 0, "peer_atomics": 1}
-                return [facts | {"multimem": not self.start.shared_gpu} for _ in self.local]
+                facts["multimem"] = not self.start.shared_gpu
+                if "refuses" in PLANTED:
+                    raise Failure({"cause": "machine", "message": PLANTED["refuses"], "step": -1, "starved": False})
+                return [{name: PLANTED.get(name, value) for name, value in facts.items()} for _ in self.local]
             case messages.MeasureLink():
-                return [{"link_latency_us": 1.0, "link_gb_per_s": 100.0}]
+                if PLANTED.get("dead") == request.turn:
+                    raise Failure({"cause": "hang", "message": "scripted", "step": -1, "starved": False})
+                pairs = ([rank, (request.turn - rank) % self.start.ranks] for rank in self.local)
+                return [
+                    {"latency_us": 1.0, "gb_per_s": 20.0 if pair == PLANTED.get("slow") else 100.0} for pair in pairs
+                ]
             case messages.MakeBank():
                 for rank in self.local:
                     with (self.folder / str(rank)).open("ab") as file:
@@ -91,6 +101,7 @@ class ScriptedRunner:
             if (mark := FOLDER / f"failed {self.start.first}").exists():
                 return
             mark.touch()
+        time.sleep(kernel.get("sleeps", 0))
         while kernel.get("floods"):
             print("x" * 100_000, file=sys.stderr)
         if "dies" in kernel:

@@ -87,3 +87,9 @@ def test_a_named_toolkit_that_is_not_there_is_an_error(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(SetupError, match="CUDA_HOME"):
         toolchain.find.__wrapped__()
+
+
+@pytest.mark.nvcc
+def test_native_gin_is_built_without_efa_and_a_serialised_wgmma_is_reported(job):
+    built = compiler.compile_kernel(job, ARCH, (Path(__file__).parent / "serialised.cu").read_text(), native_gin=True)
+    assert any("wgmma.mma_async instructions are serialized" in note for note in built.notes)

@@ -1,76 +1,29 @@
 """The GPU evaluator's decisions, over a scripted runner. test_on_gpu.py and the gallery use the real one."""
 
-import json
 import os
 import re
-import shlex
 import signal
-import sys
-from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 
-from cuco_ray import workloads
 from cuco_ray.backends import cascade
-from cuco_ray.backends.cuda import compiler, devices, messages, node, toolchain
+from cuco_ray.backends.cuda import devices, messages, node
 from cuco_ray.backends.cuda.evaluator import CudaEvaluator
 from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes
-from cuco_ray.backends.interface import Build
 from cuco_ray.errors import BaselineError, SetupError
 from cuco_ray.judge import reference
-from cuco_ray.model.job import Job
 from cuco_ray.model.workload import Range
-
-HERE = Path(__file__).parent
-SHAPES = {"default": {"n": 64}, "odd": {"n": 67}, "sim": {"n": 5}}
-
-
-class FileBank:
-    def __init__(self, cupy, handle, device, size):
-        self.size, self.memory = size, np.memmap(handle, np.uint8)
-
-    def write(self, offset, raw):
-        self.memory[offset : offset + raw.size] = raw
-
-    def read(self, offset, size):
-        return np.asarray(self.memory[offset : offset + size])
-
-    def close(self):
-        pass
-
-
-def kernel(*us, **behaviour):
-    """Its time in each form of a baseline, and any code for its source."""
-    script = json.dumps({"us": [each for each in us if not isinstance(each, str)], **behaviour})
-    return Build("\n".join([f"// {script}", *(each for each in us if isinstance(each, str))]), script.encode())
+from tests.backends.cuda.scripted import install, job_on, kernel, plant
 
 
 @pytest.fixture
 def start(monkeypatch, tmp_path):
-    program = tmp_path / "runner"
-    program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(HERE / "scripted_runner.py")])} "$@"\n')
-    program.chmod(0o755)
-    monkeypatch.setattr(compiler, "build_runner", lambda arch: program)
-    environment = {"SCRIPTED": str(tmp_path), "PYTHONPATH": str(HERE.parents[2]), "OPENBLAS_NUM_THREADS": "1"}
-    monkeypatch.setattr(
-        toolchain, "find", lambda: SimpleNamespace(environment=environment.copy, folders=(), nccl_version="2.30.0")
-    )
-    monkeypatch.setattr(node, "Bank", FileBank)
-    monkeypatch.setattr(np, "cuda", SimpleNamespace(Device=lambda _: SimpleNamespace(synchronize=int)), raising=False)
-    monkeypatch.setattr(np, "get_default_memory_pool", lambda: SimpleNamespace(free_all_blocks=int), raising=False)
-    monkeypatch.setattr(node, "cupy", lambda: np)
-    monkeypatch.setattr(os, "getloadavg", lambda: (0, 0, 0))
+    install(monkeypatch, tmp_path)
     evaluators = []
 
     def start(baseline=None, nodes=1, gpus=1, **changes):
-        found = [devices.Gpu("GPU", "sm_90a", 1 << 36, 0, "0:0", f"scripted{n}") for n in range(gpus)]
-        monkeypatch.setattr(devices, "visible_gpus", lambda: found)
-        workload = workloads.load(HERE.parents[2] / "examples/scale_allgather")
-        workload = workload.model_copy(update={"shapes": SHAPES, **changes})
-        job = Job(workload=workload, backend="cuda", shapes=("default",), ranks=2, sandbox={"enabled": False})
+        job = job_on(monkeypatch, gpus, **changes)
         evaluators.append(CudaEvaluator(job, [node.Node(job) for _ in range(nodes)]))
         return evaluators[-1], evaluators[-1].start(baseline or kernel(100))
 
@@ -288,3 +241,11 @@ def test_the_runners_header_is_that_of_the_messages():
 def test_a_wrong_baseline_stops_the_run(start):
     with pytest.raises(BaselineError, match=r"fails its own check.*rank 0, y"):
         start(kernel(100, when={"step": 2}))
+
+
+def test_a_run_goes_on_without_link_figures_and_says_so(start, tmp_path):
+    plant(tmp_path, dead=1)
+    evaluator, hardware = start()
+    assert hardware.link_gb_per_s is None
+    assert "An exchange between ranks failed (0 with 1)" in hardware.left_out["measuring the links"]
+    assert evaluator.judge(kernel(50)).ok

@@ -3,6 +3,8 @@
 import pytest
 
 from cuco_ray.backends import cascade, sim
+from cuco_ray.config import Config
+from cuco_ray.doctor import paths
 from cuco_ray.errors import BaselineError, InputError, SetupError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.verdict import Verdict
@@ -189,6 +191,12 @@ def test_a_gpu_without_atomics_between_peers_refuses_them(simulator):
     assert race_check(simulator, source, "quick").ok
     verdict = race_check(simulator, source, "quick", GPU.model_copy(update={"peer_atomics": False}))
     assert "no atomics on a peer's memory" in verdict.message
+
+
+def test_a_channel_needs_no_atomics_between_peers():
+    job = paths.probe_job(Config(), "cuda", 2)
+    verdict = sim.race_check(job, GPU.model_copy(update={"peer_atomics": False}), paths.LSA.source(job), "quick")
+    assert verdict.ok, verdict.message
 
 
 def test_a_race_within_a_block_counts_with_any_number_of_sms(simulator):

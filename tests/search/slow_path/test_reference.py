@@ -6,6 +6,7 @@ import pytest
 
 from cuco_ray import parts, workloads
 from cuco_ray.backends import cascade
+from cuco_ray.model import legality
 from cuco_ray.model.job import Job
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.search.slow_path import reference
@@ -131,3 +132,13 @@ def test_a_built_in_workload_gets_the_parts_that_it_needs_and_no_seed(name):
     assert ("gemm_sum.cuh>`" in system) == (name in ("gemm_allreduce", "gemm_reduce_scatter"))
     assert ("attention.cuh>`" in system) == ("attention" in name)
     assert not any(seed.strip() in system for seed in workload.seeds.values())
+
+
+@pytest.mark.parametrize(("arch", "portable"), [("sm_90a", False), ("sm_100a", True), ("sm_80", True)])
+def test_the_model_and_the_user_hear_which_tile_loop_they_have(arch, portable):
+    job = JOB.model_copy(update={"workload": workloads.load("gemm_allgather"), "shapes": ("default",)})
+    hardware = HARDWARE.model_copy(update={"arch": arch})
+    assert ("Keeping cuBLAS" in Prompter(job, hardware, SERVED).system) == portable
+    assert any("Ampere's" in line for line in legality.caveats(hardware)) == portable
+    order = list(reference.pages(job, hardware))
+    assert (order.index("blas") < order.index("gemm")) == portable

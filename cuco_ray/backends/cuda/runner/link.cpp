@@ -1,4 +1,5 @@
-// Latency and bandwidth between ranks: by LSA where it reaches them all, else by host NCCL.
+// Latency and bandwidth between pairs of ranks: by LSA where it reaches them all, else by host NCCL.
+#include <algorithm>
 #include <nccl_device.h>
 
 #include "rank.h"
@@ -30,23 +31,24 @@ template <class Work> float microseconds(Rank& rank, Work work) {
 
 }  // namespace
 
-std::string measure_link(Rank& rank, const request::MeasureLink&) {
+std::string measure_link(Rank& rank, const request::MeasureLink& request) {
   const bool lsa = rank.counters->window;
-  const int next = (rank.rank + 1) % rank.ranks, previous = (rank.rank + rank.ranks - 1) % rank.ranks;
+  const int partner = (request.turn + rank.ranks - rank.rank) % rank.ranks;  // it may be this rank
   // A send between a registered and an unregistered buffer is undefined, so only LSA gets a window.
   Buffer target(kBytes, lsa ? rank.comm : nullptr, rank.stream), source(kBytes, nullptr, rank.stream);
   Buffer counters(kMaxPeers * sizeof(unsigned), lsa ? rank.comm : nullptr, rank.stream);
-  Meeting meeting = rank.meeting;
-  for (int peer = 0; lsa && peer < meeting.peers; ++peer)
-    CHECK(ncclGetLsaDevicePointer(counters.window, 0, peer, (void**)&meeting.counters[peer]));
+  const int pair[] = {std::min(rank.rank, partner), std::max(rank.rank, partner)};
+  Meeting meeting{rank.rank > partner, partner == rank.rank ? 1 : 2, {}};
+  for (int side = 0; lsa && side < meeting.peers; ++side)
+    CHECK(ncclGetLsaDevicePointer(counters.window, 0, pair[side], (void**)&meeting.counters[side]));
   Regions push{1, {{.bytes = kBytes, .source = source.data, .load = true}}};
-  if (lsa) CHECK(ncclGetLsaDevicePointer(target.window, kGuardBytes, next, (void**)&push.at[0].data));
+  if (lsa) CHECK(ncclGetLsaDevicePointer(target.window, kGuardBytes, partner, (void**)&push.at[0].data));
   push.at[0].bytes -= 2 * kGuardBytes;  // the copy writes guard bands too
 
   const auto send = [&](size_t bytes) {
     CHECK(ncclGroupStart());
-    CHECK(ncclSend(source.data, bytes, ncclChar, next, rank.comm, rank.stream));
-    CHECK(ncclRecv(target.data, bytes, ncclChar, previous, rank.comm, rank.stream));
+    CHECK(ncclSend(source.data, bytes, ncclChar, partner, rank.comm, rank.stream));
+    CHECK(ncclRecv(target.data, bytes, ncclChar, partner, rank.comm, rank.stream));
     CHECK(ncclGroupEnd());
   };
   unsigned met = 0;
@@ -63,5 +65,5 @@ std::string measure_link(Rank& rank, const request::MeasureLink&) {
   CHECK(cudaStreamSynchronize(rank.stream));
   rank.status->left = rank.enqueued;
   meet_siblings();
-  return cat("{\"link_latency_us\":", latency / kMeetings, ",\"link_gb_per_s\":", kBytes / transfer / 1000, "}");
+  return cat("{\"latency_us\":", latency / kMeetings, ",\"gb_per_s\":", kBytes / transfer / 1000, "}");
 }

@@ -65,7 +65,7 @@ struct Join {
 };
 struct MeasureLink {
   static constexpr int number = 3;
-  int64_t unused;
+  int64_t turn;
 };
 struct MakeBank {
   static constexpr int number = 4;

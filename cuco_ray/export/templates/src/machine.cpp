@@ -7,6 +7,8 @@ namespace {
 
 using std::to_string;
 
+constexpr int kEfaGin = 5;  // the kernels are built without this transport. NCCL_GIN_TYPE=2 chooses the proxy
+
 int attribute(cudaDeviceAttr which, int device) {
   int value;
   CHECK(cudaDeviceGetAttribute, &value, which, device);
@@ -39,7 +41,8 @@ Machine::Machine(ncclComm_t comm) : comm(comm) {
   if (current != device) throw std::invalid_argument("make device " + to_string(device) + ", the communicator's, current");
   sms = attribute(cudaDevAttrMultiProcessorCount, device);
   capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) + attribute(cudaDevAttrComputeCapabilityMinor, device);
-  gin = properties.ginType != NCCL_GIN_TYPE_NONE, multimem = properties.multimemSupport;
+  gin = properties.ginType != NCCL_GIN_TYPE_NONE && int(properties.ginType) != kEfaGin;
+  multimem = properties.multimemSupport;
   const ncclTeam team = properties.deviceApiSupport ? ncclTeamLsa(comm) : ncclTeam{.nRanks = 1, .rank = 0, .stride = 1};
   local_rank = team.rank, local_ranks = team.nRanks;
 }
