@@ -3,7 +3,6 @@
 import inspect
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.model import graph
 from cuco_ray.model.dtypes import ITEM_SIZES, is_float
 from cuco_ray.model.workload import InputSpec, OutputSpec, Workload
-from cuco_ray.reading.text import suggestion
 
 # A few roundings of the result. The judge adds the function's own rounding error on each step's inputs.
 _RTOL = {
@@ -38,25 +36,13 @@ _HEADER = """\
 """
 
 
-def declared(script: Script, key: str, names: Mapping[str, Any]) -> set[str]:
-    """The tensors that a list such as WEIGHTS names. A parameter's name stands for all that it holds."""
-    listed = getattr(script.module, key, ())
-    listed = [listed] if isinstance(listed, str) else listed
-    if not isinstance(listed, list | tuple | set) or not all(isinstance(each, str) for each in listed):
-        raise InputError(f'{script.place()}: {key} must be a list of names, such as ["{next(iter(names), "x")}"].')
-    found = {each: [name for name in names if re.fullmatch(rf"{re.escape(each)}(_\d+)*", name)] for each in listed}
-    for each in (each for each in listed if not found[each]):
-        raise InputError(f"{script.place()}: {key} names {each!r}, which is no such tensor. {suggestion(each, names)}")
-    return {name for each in listed for name in ([each] if each in names else found[each])}
-
-
 def workload_of(script: Script, plan: Plan, signature: Signature, step_graph: graph.StepGraph | None) -> Workload:
     """It has no baseline yet. Raises InputError."""
     function = script.function.model_copy(update={"parameters": signature.parameters, "results": signature.results})
     if not signature.outputs:
         raise InputError(f"{script.place()}: {function.name} returns no new tensor and updates none of its arguments.")
-    weights = declared(script, "WEIGHTS", signature.inputs)
-    symmetric = declared(script, "SYMMETRIC", signature.inputs | signature.outputs)
+    weights = script.declared("WEIGHTS", signature.inputs)
+    symmetric = script.declared("SYMMETRIC", signature.inputs | signature.outputs)
     for name in weights & signature.outputs.keys():
         raise InputError(f"{script.place()}: WEIGHTS names {name!r}, which the step updates. Take it out.")
     fields = {

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from cuco_ray.errors import InputError
 from cuco_ray.frontends.torch.operations import Operation, Path, Sample, Slot, Trace
-from cuco_ray.frontends.torch.tracing import CPU, Tracer, check_constants, slots
-from cuco_ray.judge.pytorch.devices import cuda_imitated
+from cuco_ray.frontends.torch.tracing import Tracer, check_constants, slots
+from cuco_ray.judge.pytorch.devices import CPU
 from cuco_ray.judge.pytorch.drawing import draw
-from cuco_ray.judge.pytorch.script import Script, leaves, mapped
+from cuco_ray.judge.pytorch.nested import leaves, mapped
+from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.judge.pytorch.widened import Outcome, run_widened
 from cuco_ray.judge.pytorch.world import Rank, World
 
@@ -40,8 +41,7 @@ class Observer:
             check_constants(arguments, world.group)
             return _trace(slots(arguments, world.group, lambda _: {}), None)
 
-        with self._script.running(), cuda_imitated(CPU):
-            return Sample(dict(dims), world.run([Rank(world, rank) for rank in range(world.ranks)], body))
+        return Sample(dict(dims), self._script.run([Rank(world, rank) for rank in range(world.ranks)], body))
 
     def __call__(self, dims: Mapping[str, int]) -> Sample:
         """Raises InputError."""

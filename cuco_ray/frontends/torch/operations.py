@@ -108,6 +108,7 @@ class Trace:
 class Sample:
     dims: Mapping[str, int]  # with `ranks`
     traces: list[Trace]
+    drawn: bool = False  # example_inputs reads values, so it had to make its tensors
 
     def is_like(self, other: "Sample") -> bool:
         return [each.outline for each in self.traces] == [each.outline for each in other.traces]

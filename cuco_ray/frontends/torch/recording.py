@@ -12,9 +12,11 @@ from torch._decomp import decomposition_table
 
 from cuco_ray.frontends.torch.lowering import LOWERINGS
 from cuco_ray.frontends.torch.operations import Operation, Ref
-from cuco_ray.frontends.torch.simpler import SIMPLER
+from cuco_ray.frontends.torch.simpler import SIMPLER, unscale
+from cuco_ray.judge.pytorch.faults import FOR_A_MODULE, Unrunnable, Unsupported
 from cuco_ray.judge.pytorch.group import RankMode
-from cuco_ray.judge.pytorch.script import Script, Unrunnable, Unsupported, leaves, mapped
+from cuco_ray.judge.pytorch.nested import leaves, mapped
+from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.model.dtypes import ITEM_SIZES
 
 MAX_OPERATIONS = 5000  # of one rank
@@ -24,7 +26,7 @@ MAX_KNOWN = 4096  # elements of a tensor whose values are followed, if they depe
 aten = torch.ops.aten
 _SETTINGS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit", "sparse_grad"}
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach", "lift_fresh"}
-_IGNORED = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar", "record_stream"}
+_IGNORED = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar"}
 _FILLS = {"zeros": 0, "zero": 0, "ones": 1}
 _STATIC = "Keep the choice on the device, with torch.where, a clamp, a mask or a fixed capacity."
 _layouts: dict[str, Any] = {}  # of results, by operator and the layout of its arguments
@@ -156,6 +158,8 @@ class Recorder(RankMode):
         meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         if not self.strict:
             return self.record("empty", (), [meta], reals=[tensor.detach().clone()])[0]
+        if isinstance(tensor, torch.nn.Parameter):  # built into a kernel, it would miss every update
+            raise Unrunnable(f"uses a module's parameter that is none of its arguments. {FOR_A_MODULE}")
         if tensor.numel() > MAX_LITERAL or (self._script.has_random_globals and not literal):
             raise Unrunnable(
                 f"uses a tensor of shape {tuple(tensor.shape)} that is none of its arguments. Make it a parameter, "
@@ -176,6 +180,8 @@ class Recorder(RankMode):
                 raise Unsupported(f"calls the custom operator {func.name()}. Write it with PyTorch's own operations.")
             if torch.Tag.nondeterministic_seeded in func.tags:
                 return self._random(func, args, kwargs)
+            if name == "_amp_foreach_non_finite_check_and_unscale_":
+                return self._decomposed(unscale, func, args, kwargs)
             if name.startswith("_foreach_"):
                 return self._each(getattr(aten, name.removeprefix("_foreach_")), args, kwargs)
             if func._schema.is_mutable:

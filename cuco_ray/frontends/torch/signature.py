@@ -12,7 +12,7 @@ from cuco_ray.frontends.torch.fitting import Fitter, Unfit, condition
 from cuco_ray.frontends.torch.operations import GroupSlot, Path, Slot
 from cuco_ray.frontends.torch.survey import Plan
 from cuco_ray.frontends.torch.variants import tabled
-from cuco_ray.judge.pytorch.script import leaves
+from cuco_ray.judge.pytorch.nested import leaves
 from cuco_ray.model.function import Value
 from cuco_ray.model.workload import TensorSpec
 

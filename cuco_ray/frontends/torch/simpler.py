@@ -86,6 +86,13 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
     return grad.new_zeros(rows, grad.shape[-1]).index_add(0, indices.flatten(), grad.reshape(indices.numel(), -1))
 
 
+def unscale(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """What a loss scaler does to gradients."""
+    for grad in grads:
+        found_inf.masked_fill_(~grad.isfinite().all(), 1)
+        grad.mul_(inv_scale.reshape(()))
+
+
 # Each may give NotImplemented.
 SIMPLER: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), _split),

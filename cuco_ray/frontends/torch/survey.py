@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from cuco_ray.errors import InputError
 from cuco_ray.frontends.torch.operations import FUSED_HEAD_DIMS, Sample
 from cuco_ray.frontends.torch.source import Text
-from cuco_ray.judge.pytorch.script import Script, mapped
+from cuco_ray.judge.pytorch.nested import mapped
+from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.model.workload import Range
 from cuco_ray.reading.document import Document
 from cuco_ray.workloads.manifest import read_manifest
@@ -149,6 +150,8 @@ class Survey:
     def widened(self, plan: Plan) -> Plan:
         """With samples beyond the shapes, so that formulas follow every dimension that leaves the step's way alone."""
         default, last = self._default, plan.counts[-1:]
+        if plan.samples[0].drawn and plan.samples[0].largest > MAX_SIM_ELEMENTS:
+            return plan  # their inputs would have up to hundreds of times the default's size
         free = [name for name in default if default[name]]
         if not self._like(default | {name: 2 * default[name] for name in free}, default, last):
             free = [name for name in free if self._like(default | {name: 2 * default[name]}, default, last)]

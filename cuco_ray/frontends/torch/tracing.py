@@ -5,7 +5,9 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,15 +15,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cuco_ray.frontends.torch.operations import FUSED_HEAD_DIMS, GroupSlot, Path, Sample, Slot, Trace
 from cuco_ray.frontends.torch.recording import Recorder, Traced, dtype_name, without_unused
+from cuco_ray.judge.pytorch import attention
 from cuco_ray.judge.pytorch.calls import Call, outcome, share_sizes
-from cuco_ray.judge.pytorch.devices import Placed, cuda_imitated
+from cuco_ray.judge.pytorch.devices import CPU, Placed
 from cuco_ray.judge.pytorch.drawing import seeded
+from cuco_ray.judge.pytorch.faults import FOR_A_MODULE, Unrunnable, Unsupported
 from cuco_ray.judge.pytorch.group import Work
-from cuco_ray.judge.pytorch.script import Script, Unrunnable, Unsupported, leaves, mapped
+from cuco_ray.judge.pytorch.nested import leaves, mapped
+from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.judge.pytorch.world import Rank, World
 
-CPU = torch.device("cpu")
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.distributed.ReduceOp.RedOpType)
+_CURES: tuple[tuple[Any, str], ...] = (
+    (torch.nn.Module, FOR_A_MODULE),
+    (Tensor, "For a DTensor, pass and return `to_local()`, and call `DTensor.from_local` in the step."),
+    (Work | torch.Future, "Call its wait() in the step, and return the tensor."),
+    (np.ndarray, "Convert it with torch.from_numpy."),
+)
 
 
 class _TracedRank(Rank):
@@ -112,7 +122,7 @@ class _Attending(Placed):
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         ):
             return self._attention(*args, **(kwargs or {}))
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().__torch_function__(attention.flash if func in attention.FLASH else func, types, args, kwargs)
 
     def _attention(
         self,
@@ -125,8 +135,7 @@ class _Attending(Placed):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        if dropout_p:
-            raise Unrunnable("has dropout, which no kernel can repeat. Set dropout_p=0.")
+        attention.refuse_dropout(dropout_p)
         dim, usual = query.shape[-1], query.shape[-1] ** -0.5
         fits = query.dtype == torch.bfloat16 and attn_mask is None and (scale is None or scale > 0)
         fits = fits and query.ndim == key.ndim >= 3 and key.shape == value.shape and key.shape[:-3] == query.shape[:-3]
@@ -165,8 +174,9 @@ class Tracer:
         """Raises InputError."""
         world = World(dims["ranks"])
         members = [_TracedRank(world, rank, Recorder(self.script)) for rank in range(world.ranks)]
-        with self.script.running(), cuda_imitated(CPU), sdpa_kernel(SDPBackend.MATH):
-            return Sample(dict(dims), world.run(members, lambda member: self._trace(member, dims)))
+        with sdpa_kernel(SDPBackend.MATH):
+            traces = self.script.run(members, lambda member: self._trace(member, dims))
+        return Sample(dict(dims), traces, drawn=self._inputs_need_data)
 
     def arguments(self, rank: int, dims: Mapping[str, int], group: object) -> inspect.BoundArguments:
         """Their tensors have no data, unless example_inputs cannot do without."""
@@ -174,7 +184,9 @@ class Tracer:
             sketch = Recorder(self.script)
             sketch.strict = False
             try:
-                with seeded(0, rank), Placed(CPU), sketch:
+                # That initialiser draws again until its values are in range.
+                unfilled = mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", lambda x, *_, **__: x)
+                with seeded(0, rank), Placed(CPU), unfilled, sketch:
                     return self.script.arguments(rank, dims, group)
             except Unsupported:
                 self._inputs_need_data = True
@@ -196,8 +208,7 @@ class Tracer:
         bound.arguments.update(mapped(traced, dict(bound.arguments)))
         arguments = mapped(lambda x: x, dict(bound.arguments))  # the step may change its lists
         with _Attending(self.script, recorder, self._fused), recorder:
-            result = self.script.step(*bound.args, **bound.kwargs)
-            member.finish()
+            result = self.script.call(bound)
         result = mapped(recorder.adopted, result)
         check_constants({"the result": result}, None)
 
@@ -233,8 +244,10 @@ def slots(value: Any, group: object, facts: Any) -> Any:
 
 def check_constants(named: Mapping[str, Any], group: object) -> None:
     for path, leaf in leaves(dict(named)):
-        if leaf is not group and not isinstance(leaf, (Tensor, *_CONSTANTS)):
-            raise Unrunnable(
-                f"{path[0]} holds a {type(leaf).__name__}, and a step has only tensors and Python constants. "
-                "For a module, pass its weights and call torch.nn.functional."
-            )
+        is_wrapper = hasattr(leaf, "__tensor_flatten__")
+        if is_wrapper or (leaf is not group and not isinstance(leaf, (Tensor, *_CONSTANTS))):
+            cure = next((cure for kind, cure in _CURES if isinstance(leaf, kind)), "Pass its fields one by one.")
+            kind = type(leaf).__name__
+            raise Unrunnable(f"{path[0]} holds a {kind}, and a step has only tensors and Python constants. {cure}")
+        if group and isinstance(leaf, Tensor) and leaf.is_leaf and leaf.grad is not None:
+            raise Unrunnable(f"{path[0]} comes with a `grad`, which a kernel would not get. Pass it as an argument.")

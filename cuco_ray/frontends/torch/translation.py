@@ -12,7 +12,7 @@ from cuco_ray.errors import InputError
 from cuco_ray.frontends.torch import Translation, Unlowerable
 from cuco_ray.frontends.torch.fitting import Unfit
 from cuco_ray.frontends.torch.lowering import lower
-from cuco_ray.frontends.torch.manifest import declared, manifest_text, workload_of
+from cuco_ray.frontends.torch.manifest import manifest_text, workload_of
 from cuco_ray.frontends.torch.observing import Observer
 from cuco_ray.frontends.torch.operations import Sample, Unlowered
 from cuco_ray.frontends.torch.signature import Signature
@@ -21,7 +21,8 @@ from cuco_ray.frontends.torch.stored import trace_text
 from cuco_ray.frontends.torch.survey import Plan, Survey, given_shapes, largest
 from cuco_ray.frontends.torch.tracing import Tracer
 from cuco_ray.frontends.torch.variants import Symbolic, generalize
-from cuco_ray.judge.pytorch.script import Script, Unrunnable, Unsupported
+from cuco_ray.judge.pytorch.faults import Unrunnable, Unsupported
+from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.model.function import Function
 from cuco_ray.model.graph import StepGraph
 from cuco_ray.model.size import Size
@@ -43,7 +44,7 @@ class _Fit:
 def translate_function(function: Function, folder: Path, ranks: int | None) -> Translation:
     text, counts = Text(function), (ranks,) if ranks else USUAL_RANKS
     try:
-        script = Script(function, folder)
+        script = Script(function, counts[0], folder)
         fit = _best_fit(script, Survey(script, Tracer(script), given_shapes(script)), counts)
     except InputError as error:
         if text.triton_launch and not isinstance(error.__cause__, Unrunnable):
@@ -68,8 +69,9 @@ def translate_function(function: Function, folder: Path, ranks: int | None) -> T
 
 def outline_function(function: Function, folder: Path, ranks: int | None) -> Workload:
     """It is run around a small shape only, and the formulas found there must give the inputs of the others."""
-    script = Script(function, folder)
-    observer, given, counts = Observer(script), given_shapes(script), (ranks,) if ranks else USUAL_RANKS
+    counts = (ranks,) if ranks else USUAL_RANKS
+    script = Script(function, counts[0], folder)
+    observer, given = Observer(script), given_shapes(script)
     cheap = Survey(script, observer.inputs, given)
     shapes = cheap.named(counts[:1] if "sim" in given else counts).shapes
     fit = _best_fit(script, Survey(script, observer, dict.fromkeys(("default", "sim"), shapes["sim"])), counts)
@@ -123,7 +125,7 @@ def _best_fit(script: Script, survey: Survey, counts: Sequence[int]) -> _Fit:
             errors.append(error)
             continue
         if fit := fitted(survey.widened(named)) or fitted(named):
-            weights = declared(script, "WEIGHTS", fit.signature.inputs)
+            weights = script.declared("WEIGHTS", fit.signature.inputs)
 
             def of_weights(sample: Sample, fit: _Fit = fit, weights: set[str] = weights) -> object:
                 names = fit.signature.names[sample.dims["ranks"], 0]

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cuco_ray.judge.pytorch.calls import Call
-from cuco_ray.judge.pytorch.devices import Placed, cuda_imitated
+from cuco_ray.judge.pytorch.devices import Placed
 from cuco_ray.judge.pytorch.group import RankMode, Work
-from cuco_ray.judge.pytorch.script import Script, leaves, mapped
+from cuco_ray.judge.pytorch.nested import leaves, mapped
+from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.judge.pytorch.world import Rank, World
 
 Result = TypeVar("Result")
@@ -63,8 +64,7 @@ class Alone:
         return lambda: step(*tensors)
 
     def _as_rank(self, action: Callable[[], Result]) -> Result:
-        with self._script.running(), cuda_imitated(self._device):
-            return self._world.run([self._member], lambda _: action())[0]
+        return self._script.run([self._member], lambda _: action(), self._device)[0]
 
     def _step(self, *tensors: Tensor) -> list[Tensor]:
         self._member.token, given = tensors[-1], iter(tensors)
@@ -72,6 +72,6 @@ class Alone:
             self._arguments.signature, mapped(lambda _: next(given), self._arguments.arguments)
         )
         with Placed(self._device), _Plain():
-            result = self._script.step(*bound.args, **bound.kwargs)
+            result = self._script.call(bound)
         # A kernel's outputs are dense, so a view that the step returns is a copy on both sides.
         return [leaf.contiguous() for _, leaf in leaves(result) if isinstance(leaf, Tensor)]

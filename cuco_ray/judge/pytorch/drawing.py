@@ -2,16 +2,19 @@
 
 import contextlib
 import inspect
+import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from cuco_ray.judge.pytorch.devices import Placed, cuda_imitated
+from cuco_ray.judge.pytorch.devices import Placed
 from cuco_ray.judge.pytorch.group import RankMode
-from cuco_ray.judge.pytorch.script import Script, mapped
+from cuco_ray.judge.pytorch.nested import mapped
+from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.judge.pytorch.world import Rank, World
 
 
@@ -55,24 +58,35 @@ def seeded(seed: int, rank: int) -> Iterator[None]:
         np.random.set_state(states[1])
 
 
-def draw(script: Script, rank: int, dims: Mapping[str, int], seed: int, device: torch.device) -> inspect.BoundArguments:
-    """One rank's arguments, with their tensors on `device`. Raises InputError."""
-    world = World(dims["ranks"])
+def draw(
+    script: Script, rank: int, dims: Mapping[str, int], seed: int, device: torch.device, as_made: Collection[int] = ()
+) -> inspect.BoundArguments:
+    """One rank's arguments, on `device`. `as_made` numbers the tensors to leave alone. Raises InputError."""
+    world, mode = World(dims["ranks"]), _Reseeded(seed, device)
 
     def body(member: Rank) -> inspect.BoundArguments:
-        with seeded(seed, rank), Placed(device), _Reseeded(seed, device) as mode:
-            bound = script.arguments(rank, dims, world.group)
-        if not mode.drew:  # a kernel could pass with the last step's result
-            factor = random.Random(seed).uniform(0.5, 1)
-            scaled = mapped(lambda x: _scaled(x, factor), bound.arguments)
-            bound.arguments.update(scaled)
-        return bound
+        with seeded(seed, rank), Placed(device), mode:
+            return script.arguments(rank, dims, world.group)
 
-    with script.running(), cuda_imitated(device):
-        return world.run([Rank(world, rank)], body)[0]
+    bound, numbers = script.run([Rank(world, rank)], body, device)[0], itertools.count()
+
+    def fresh(given: Tensor) -> Tensor:
+        x, number = given.detach().to(device), next(numbers)
+        if x.is_floating_point() and x.layout == torch.strided and x.numel() and number not in as_made:
+            x = _varied(x, seed + number, mode.drew)
+        return x.requires_grad_(given.requires_grad)
+
+    bound.arguments.update(mapped(fresh, bound.arguments))
+    return bound
 
 
-def _scaled(tensor: torch.Tensor, factor: float) -> torch.Tensor:
-    if not tensor.is_floating_point():
-        return tensor
-    return (tensor.detach().double() * factor).to(tensor.dtype).requires_grad_(tensor.requires_grad)
+def _varied(x: Tensor, seed: int, drew: bool) -> Tensor:
+    """A kernel that ignored a weight of ones or a bias of zeros would pass, and so would one that kept its last result
+    where nothing is drawn. All ranks get the same factors, so replicas stay equal."""
+    values = x.float() if x.itemsize == 1 else x
+    low, high = (float(end) for end in values.aminmax())
+    if drew and low != high:
+        return x
+    generator = torch.Generator(x.device).manual_seed(seed)
+    halves = torch.rand(x.shape, generator=generator, device=x.device) / 2
+    return (halves if low == high == 0 else values * (1 - halves)).to(x.dtype)

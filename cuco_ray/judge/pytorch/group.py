@@ -10,22 +10,36 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from cuco_ray.judge.pytorch.calls import Call
-from cuco_ray.judge.pytorch.script import Unrunnable
+from cuco_ray.judge.pytorch.faults import Unrunnable
 
-here = threading.local()  # `member`, a world.Rank, and `state`
+here = threading.local()  # `member`, a world.Rank, and what World.run keeps for it
 
+META = torch.device("meta")
 _REDUCTIONS = {"sum": "sum", "avg": "avg", "product": "prod", "max": "max", "min": "min"}
 
 
 class Work:
     def __init__(self, complete: Callable[[], None] | None = None) -> None:
         self._complete = complete
+        self.outputs: Sequence[Tensor] = ()
+
+    @property
+    def is_done(self) -> bool:
+        return self._complete is None
 
     def wait(self, timeout: object = None) -> bool:
         complete, self._complete = self._complete, None
         if complete:
             complete()
         return True
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return list(self.outputs)
+
+    def get_future(self) -> Any:
+        (future := torch.futures.Future()).set_result(self.result())
+        return future
 
     is_completed = synchronize = block_current_stream = wait
 
@@ -42,10 +56,12 @@ def _call(op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], options:
         fields["reduction"] = _reduction(options.reduceOp)
     if hasattr(options, "rootRank"):
         fields["peer"] = options.rootRank
-    fields.setdefault("background", getattr(options, "asyncOp", True))
+    fields.setdefault("background", getattr(options, "asyncOp", True) or hasattr(here, "has_streams"))
     if not 0 <= fields.get("peer", 0) < here.member.ranks:
         raise ValueError(f"there is no rank {fields['peer']} among {here.member.ranks}.")
-    return here.member.call(Call(op, list(inputs), list(outputs), **fields))
+    work = here.member.call(Call(op, list(inputs), list(outputs), **fields))
+    work.outputs = outputs
+    return work
 
 
 def _shares(tensor: Tensor, sizes: Sequence[int] | None) -> list[Tensor]:
@@ -73,7 +89,8 @@ class Group(dist.ProcessGroup):
     def allreduce(self, tensors: Any, options: Any) -> Any:
         for tensor in tensors:
             _call("all_reduce", [tensor], [tensor], options)
-        return Work()
+        (work := Work()).outputs = tensors
+        return work
 
     def reduce(self, tensors: Any, options: Any) -> Any:
         return _call("reduce", tensors, tensors, options)
@@ -125,7 +142,8 @@ class Group(dist.ProcessGroup):
         raise Unrunnable("receives from any rank, which NCCL cannot. Give `src`.")
 
     def barrier(self, opts: Any = None) -> Any:
-        return _call("barrier", [], [])
+        here.member.finish()  # NCCL's barrier also waits for the GPU
+        return Work() if here.member.is_starting else _call("barrier", [], [])
 
     def _start_coalescing(self, device: Any) -> None:
         pass
@@ -168,6 +186,13 @@ def _functional(name: str, x: Any, *args: Any, out: Tensor | None = None) -> Any
     return out
 
 
+def _is_about_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """As when a module is built on the meta device, or DTensor works out a result's layout."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or kwargs.get("device") == META:
+        return True
+    return bool(args) and isinstance(args[0], Tensor) and args[0].is_meta
+
+
 class RankMode(TorchDispatchMode):
     """Sees each of one rank's operations. Functional collectives become calls, and the rest goes to `operate`."""
 
@@ -184,9 +209,13 @@ class RankMode(TorchDispatchMode):
         _pop_mode()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper such as DTensor goes first, and its own operations come back here
         if func.namespace.startswith("_c10d_functional"):
             with self:
                 return _functional(func.overloadpacket.__name__, *args, **(kwargs or {}))
+        if _is_about_shapes(args, kwargs or {}):
+            return func(*args, **(kwargs or {}))
         return self.operate(func, args, kwargs or {})
 
     def operate(self, func: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

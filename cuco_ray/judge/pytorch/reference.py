@@ -13,8 +13,10 @@ from torch import Tensor
 
 from cuco_ray.errors import InputError
 from cuco_ray.judge.arrays import Array
+from cuco_ray.judge.pytorch.devices import CPU
 from cuco_ray.judge.pytorch.drawing import draw
-from cuco_ray.judge.pytorch.script import Script, leaves, mapped, script_of
+from cuco_ray.judge.pytorch.nested import leaves, mapped
+from cuco_ray.judge.pytorch.script import Script, script_of
 from cuco_ray.judge.pytorch.widened import run_widened, wide
 from cuco_ray.model.function import Value
 from cuco_ray.model.workload import Workload
@@ -22,7 +24,6 @@ from cuco_ray.model.workload import Workload
 MARGIN = 4  # a kernel may err this many times as much as the function itself
 ROW_VALUES = 32  # fewer errors than this say too little about the next
 
-_CPU = torch.device("cpu")
 Dims = Mapping[str, int]
 Pair = tuple[Tensor, Tensor]  # as the function computes it, and in float64
 
@@ -31,8 +32,8 @@ class FunctionReference:
     def __init__(self, workload: Workload, script: Script | None = None) -> None:
         assert workload.function
         self._workload, self._function = workload, workload.function
-        self._script = script or script_of(workload.function)
-        self.as_made = getattr(self._script.module, "AS_MADE", ())
+        self._script = script or script_of(workload.function, workload.ranks[0])
+        self.as_made = self._script.declared("AS_MADE", workload.inputs)
         self._seed = 0
         self._moved = False  # to the other device, since the user's code failed on the first
 
@@ -40,8 +41,11 @@ class FunctionReference:
         dims = {name: size for name, size in dims.items() if name != "edge"}
         if rank == 0:
             self._seed = int(rng.integers(0, 1 << 31, 1)[0])
-        bound = self._anywhere(xp, lambda device: draw(self._script, rank, dims, self._seed, device))
-        tensors = dict(self._tensors(self._function.arguments({**dims, "rank": rank}), bound.arguments))
+        form = self._function.arguments({**dims, "rank": rank})
+        names = [leaf.text for leaf in form.leaves() if leaf.kind == "tensor"]
+        as_made = [number for number, name in enumerate(names) if name in self.as_made]
+        bound = self._anywhere(xp, lambda device: draw(self._script, rank, dims, self._seed, device, as_made))
+        tensors = dict(self._tensors(form, bound.arguments))
         for name, tensor in tensors.items():
             self._check(name, tensor, dims)
         _constants(self._script, rank, tuple(sorted(dims.items())))[:] = [_emptied(bound)]
@@ -87,9 +91,9 @@ class FunctionReference:
     def _anywhere(self, xp: ModuleType, action: Any) -> Any:
         """On the GPU that `xp` computes on, since the CPU would keep it waiting. Some code runs on only one of them."""
         if not torch.cuda.is_available():
-            return action(_CPU)
+            return action(CPU)
         gpu = torch.device("cuda", xp.cuda.Device().id if xp.__name__ == "cupy" else 0)
-        first, second = (gpu, _CPU) if (xp.__name__ == "cupy") != self._moved else (_CPU, gpu)
+        first, second = (gpu, CPU) if (xp.__name__ == "cupy") != self._moved else (CPU, gpu)
         try:
             return _on(first, action)
         except InputError as error:
@@ -101,7 +105,7 @@ class FunctionReference:
         self, rank: int, dims: Dims, arrays: Mapping[str, Array], device: torch.device, factor: float
     ) -> inspect.BoundArguments:
         if not (kept := _constants(self._script, rank, tuple(sorted(dims.items())))):
-            kept.append(_emptied(draw(self._script, rank, dims, 0, _CPU)))
+            kept.append(_emptied(draw(self._script, rank, dims, 0, CPU)))
         bound = copy.copy(kept[0])
         names = (name for name, _ in self._tensors(self._function.arguments({**dims, "rank": rank}), bound.arguments))
 

@@ -1,91 +1,80 @@
 """The user's .py file: importing it, calling it, and blaming faults on its lines."""
 
+import collections
 import contextlib
 import importlib
 import inspect
-import itertools
-import linecache
+import re
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FrameType, ModuleType
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 from unittest import mock
 
+import numpy as np
 import torch
 import torch._dynamo  # PyTorch imports it late, and it must not see the stand-ins below
 
 from cuco_ray.errors import InputError
+from cuco_ray.judge.pytorch.devices import CPU, Placed, cuda_imitated
+from cuco_ray.judge.pytorch.faults import FOR_A_MODULE, Unsupported
+from cuco_ray.judge.pytorch.files import MAIN, Files, Modules
+from cuco_ray.judge.pytorch.group import here
+from cuco_ray.judge.pytorch.nested import mapped
+from cuco_ray.judge.pytorch.world import Rank, World
 from cuco_ray.model.function import Function
+from cuco_ray.reading.text import suggestion
+
+Result = TypeVar("Result")
 
 GROUP_PARAMETERS = ("group", "pg", "process_group")
 
-_MODULE = "cuco_ray_step"
 _ALONE = threading.RLock()  # sys.modules and PyTorch's generators belong to the whole process
+_USES_A_RESULT = re.compile(r"(=|return) (torch\.)?dist\w*\.(all_|reduce|broadcast)(?!.*async_op)")
+_DEFINES_OPERATORS = re.compile(r"torch\.library|import[ (].*\blibrary\b")
 
 
-class Unsupported(Exception):
-    """The function does what no baseline can be generated for. The message says what, and the way forward."""
-
-
-class Unrunnable(Unsupported):
-    """Nor can it be a reference, so a model cannot help."""
-
-
-def script_of(function: Function) -> "Script":
-    return _script(function.file, function.source, function.name, tuple(function.modules.items()))
+def script_of(function: Function, ranks: int) -> "Script":
+    return _script(function.file, function.source, function.name, tuple(function.modules.items()), ranks)
 
 
 @lru_cache(maxsize=8)
-def _script(file: str, source: str, name: str, modules: tuple[tuple[str, str], ...]) -> "Script":
-    return Script(Function(file=file, source=source, name=name, modules=dict(modules)))
+def _script(file: str, source: str, name: str, modules: tuple[tuple[str, str], ...], ranks: int) -> "Script":
+    return Script(Function(file=file, source=source, name=name, modules=dict(modules)), ranks)
 
 
-class _Files:
-    """Imports the user's files from their text, so nothing is left on a disk."""
+@dataclass
+class _Copy:
+    """The user's files as one rank's process would have them, with the defaults that they set on import."""
 
-    _numbers = itertools.count()
-
-    def __init__(self, texts: Mapping[str, str], main: str) -> None:
-        self.folder, self._texts, self._main = Path(f"/cuco-ray-step-{next(self._numbers)}"), texts, main
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        stem = name.replace(".", "/")
-        file = self._main if name == _MODULE else f"{stem}.py"
-        is_package = any(other.startswith(f"{stem}/") for other in self._texts)
-        if not is_package and (file not in self._texts or (file == self._main and name != _MODULE)):
-            return None
-        file = f"{stem}/__init__.py" if is_package else file
-        return ModuleSpec(name, self, loader_state=file, is_package=is_package)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__
-        text = self._texts.get(module.__spec__.loader_state, "")
-        path = module.__file__ = str(self.folder / module.__spec__.loader_state)
-        linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
-        vars(module)["print"] = _ignored  # it would print for every rank of every checked step
-        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    modules: Modules = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32
+    gradients: bool = True
 
 
 class Script:
-    def __init__(self, function: Function, shown_folder: Path = Path()) -> None:
-        """Messages name the files as lying in `shown_folder`. Raises InputError."""
+    """Each rank imports the files for itself, since globals and caches often hold the rank."""
+
+    def __init__(self, function: Function, ranks: int, shown_folder: Path = Path()) -> None:
+        """`module` is that of the first of `ranks`. Messages place the files in `shown_folder`. Raises InputError."""
         self.function, self._shown_folder = function, shown_folder
-        self._files = _Files({**function.modules, function.file: function.source}, function.file)
+        texts = {**function.modules, function.file: function.source}
+        self._files = Files(texts, function.file)
         self._folder, self._main = self._files.folder, str(self._files.folder / function.file)
-        self._modules: dict[str, ModuleType] = {}
-        with self.running():
-            before = torch.get_rng_state()
-            self.module = importlib.import_module(_MODULE)
-            self.has_random_globals = not torch.equal(before, torch.get_rng_state())
+        self._copies: dict[object, _Copy] = collections.defaultdict(_Copy)
+        self._shared = any(map(_DEFINES_OPERATORS.search, texts.values()))  # a process can define those only once
+        self.has_random_globals = False
+        if self._shared:
+            with self.running(), cuda_imitated(CPU):
+                self._files.show(self._copies[None].modules)
+                self._import(self._copies[None], CPU)
+        self.module = self.run([Rank(World(ranks), 0)], lambda _: sys.modules[MAIN])[0]
         self.step = self._defined(function.name, f"Name the step as {function.file}:NAME")
         self.example_inputs = self._defined(
             "example_inputs",
@@ -94,48 +83,61 @@ class Script:
 
     def _defined(self, name: str, cure: str) -> Callable[..., Any]:
         found = getattr(self.module, name, None)
+        if isinstance(found, torch.nn.Module) or (isinstance(found, type) and issubclass(found, torch.nn.Module)):
+            raise InputError(f"{self.place()}: `{name}` is a module, and must be a function. {FOR_A_MODULE}")
         if not callable(found) or isinstance(found, type):
             raise InputError(f"{self.place()}: defines no function `{name}`. {cure}.")
         return found
+
+    def run(self, members: Sequence[Rank], body: Callable[[Any], Result], device: torch.device = CPU) -> list[Result]:
+        """Calls body(member) as each of them. Only there do `arguments` and `call` work. Raises InputError."""
+
+        def copy_of(member: Rank) -> _Copy:
+            return self._copies[None if self._shared else (member.rank, member.ranks, device)]
+
+        def as_rank(member: Rank) -> Result:
+            copy = copy_of(member)
+            if MAIN not in sys.modules:
+                with member.starting():
+                    self._import(copy, device)
+            torch.set_default_dtype(copy.dtype)
+            with torch.set_grad_enabled(copy.gradients):
+                return body(member)
+
+        with self.running(), cuda_imitated(device):
+            return members[0].world.run(members, as_rank, lambda member: self._files.show(copy_of(member).modules))
+
+    def _import(self, copy: _Copy, device: torch.device) -> None:
+        before = torch.get_rng_state()
+        torch.set_default_dtype(copy.dtype)
+        with Placed(device), torch.enable_grad():
+            importlib.import_module(MAIN)
+            copy.dtype, copy.gradients = torch.get_default_dtype(), torch.is_grad_enabled()
+        self.has_random_globals |= not torch.equal(before, torch.get_rng_state())
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """The user's code runs inside this. Whatever it raises becomes an InputError, whose cause it is."""
         with (
             _ALONE,
-            self._importable(),
+            self._files.importable(),
             warnings.catch_warnings(action="ignore"),
             torch.random.fork_rng(devices=[]),
-            mock.patch.object(torch.distributed, "init_process_group", _ignored),
+            mock.patch.multiple(torch.distributed, init_process_group=_ignored, destroy_process_group=_ignored),
             # Compiled code would hide its operations.
             mock.patch.object(torch, "compile", _undecorated),
             mock.patch.object(torch.jit, "script", _undecorated),
-            mock.patch.object(torch, "inference_mode", _without_gradients),
+            mock.patch.multiple(torch, inference_mode=_without_gradients, set_default_device=_ignored),
         ):
+            dtype = torch.get_default_dtype()
             try:
                 yield
             except (MemoryError, InputError):
                 raise
             except (Exception, SystemExit) as error:
                 raise InputError(self._explain(error)) from error
-
-    @contextlib.contextmanager
-    def _importable(self) -> Iterator[None]:
-        own = {_MODULE} | {Path(file).parts[0].removesuffix(".py") for file in self.function.modules}
-
-        def take() -> dict[str, ModuleType]:
-            names = [name for name in list(sys.modules) if name.partition(".")[0] in own] if own != {_MODULE} else own
-            return {name: sys.modules.pop(name) for name in names if name in sys.modules}
-
-        others = take()
-        sys.modules.update(self._modules)
-        sys.meta_path.insert(0, self._files)
-        try:
-            yield
-        finally:
-            sys.meta_path.remove(self._files)
-            self._modules = take()
-            sys.modules.update(others)
+            finally:
+                torch.set_default_dtype(dtype)
 
     def _explain(self, error: BaseException) -> str:
         frames = traceback.extract_tb(error.__traceback__)
@@ -146,9 +148,25 @@ class Script:
         text = str(error).strip().partition("\n")[0][:400]
         if isinstance(error, ModuleNotFoundError):
             text += ". Install it, or put it beside this file."
-        elif theirs and theirs[-1].name == "<module>" and "process group" in text.lower():
-            text += " The file is imported with no process group: move this line into a function."
+        elif theirs and theirs[0].name == "<module>" and re.search("process group|waits for ever", text.lower()):
+            text += " The file is imported on one rank alone: move this line into a function."
+        elif "NoneType" in text and _USES_A_RESULT.search(self.function.source):
+            text += ". The collectives of torch.distributed work in place, and return None."
+        elif isinstance(error, SystemExit):
+            text += '. The file is imported: put what makes it a program under `if __name__ == "__main__":`.'
         return f"{where or self.place()}: {type(error).__name__}: {text}"
+
+    def declared(self, key: str, names: Collection[str]) -> set[str]:
+        """The tensors that a list such as WEIGHTS names. A parameter's name stands for all that it holds."""
+        listed = getattr(self.module, key, ())
+        listed = [listed] if isinstance(listed, str) else listed
+        if not isinstance(listed, list | tuple | set) or not all(isinstance(each, str) for each in listed):
+            raise InputError(f"{self.place()}: {key} must be a list of names, such as {[*names][:1]}.")
+        found = {each: [name for name in names if re.fullmatch(rf"{re.escape(each)}(_\d+)*", name)] for each in listed}
+        for each in (each for each in listed if not found[each]):
+            hint = suggestion(each, names)
+            raise InputError(f"{self.place()}: {key} names {each!r}, which is no such tensor. {hint}")
+        return {name for each in listed for name in ([each] if each in names else found[each])}
 
     def place(self, line: int | None = None, file: Path | None = None) -> str:
         return f"{self._shown_folder / (file or self.function.file)}" + (f":{line}" if line else "")
@@ -162,10 +180,11 @@ class Script:
 
     def arguments(self, rank: int, dims: Mapping[str, int], group: object) -> inspect.BoundArguments:
         """What `example_inputs` gives for one rank, with the group and the defaults."""
-        given = self.example_inputs(rank, dims["ranks"], **{name: dims[name] for name in dims if name != "ranks"})
-        signature = inspect.signature(self.step)
+        sizes = {name: dims[name] for name in dims if name != "ranks"}
+        given = mapped(np.generic.item, sys.modules[MAIN].example_inputs(rank, dims["ranks"], **sizes), np.generic)
+        signature = inspect.signature(getattr(sys.modules[MAIN], self.function.name))
         try:
-            if isinstance(given, dict):
+            if isinstance(given, dict) and given.keys() & signature.parameters.keys():
                 bound = signature.bind_partial(**given)
             else:
                 bound = signature.bind_partial(*(given if isinstance(given, tuple | list) else (given,)))
@@ -180,6 +199,12 @@ class Script:
             ) from None
         return bound
 
+    def call(self, arguments: inspect.BoundArguments) -> Any:
+        """The step, as the calling thread's rank has it."""
+        result = getattr(sys.modules[MAIN], self.function.name)(*arguments.args, **arguments.kwargs)
+        here.member.check_awaited()
+        return result
+
 
 def _ignored(*_: Any, **__: Any) -> None:
     pass
@@ -191,24 +216,3 @@ def _undecorated(function: Any = None, *_: Any, **__: Any) -> Any:
 
 def _without_gradients(mode: Any = True) -> Any:
     return torch.no_grad()(mode) if callable(mode) else torch.no_grad() if mode else torch.enable_grad()
-
-
-def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """What nested tuples, lists and dicts hold, each with the keys that lead to it."""
-    if isinstance(value, dict | tuple | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(item, (*path, str(key)))
-    else:
-        yield path, value
-
-
-def mapped(change: Callable[[Any], Any], value: Any, kind: type | tuple[type, ...] = torch.Tensor) -> Any:
-    """`value`, with every leaf of that kind changed."""
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: mapped(change, item, kind) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [mapped(change, item, kind) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value

@@ -3,15 +3,19 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cuco_ray.judge.pytorch.devices import Placed, cuda_imitated
+from cuco_ray.judge.pytorch import attention
+from cuco_ray.judge.pytorch.devices import Placed
 from cuco_ray.judge.pytorch.group import RankMode
-from cuco_ray.judge.pytorch.script import Script, leaves, mapped
+from cuco_ray.judge.pytorch.nested import leaves, mapped
+from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.judge.pytorch.world import Rank, World
 
 aten = torch.ops.aten
@@ -64,6 +68,8 @@ class _Addressing(Placed):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.data_ptr:
             vars(args[0].untyped_storage()).pop("shadow", None)
+        if func is F.scaled_dot_product_attention or func in attention.FLASH:
+            func = attention.flash if func in attention.FLASH else attention.in_blocks
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -105,11 +111,18 @@ def _divide(mode: RankMode, x: Tensor, divisor: Any) -> Any:
         return x / torch.full((), divisor, dtype=x.dtype, device=x.device)
 
 
+def _softmax(operator: Any, mode: RankMode, x: Tensor, dim: int, half_to_float: bool) -> Any:
+    """That form, which only CUDA has, takes no float64."""
+    with mode:
+        return operator(x.float(), dim, False) if half_to_float else None
+
+
 _PLAINER: dict[Any, Any] = {
     aten.topk.default: _topk,
     aten.sort.default: _sort,
     aten.addmm.default: _addmm,
     aten.div.Tensor: _divide,
+    **{each: partial(_softmax, each) for each in (aten._softmax.default, aten._log_softmax.default)},
 }
 
 
@@ -129,10 +142,9 @@ def run_widened(script: Script, arguments: Sequence[inspect.BoundArguments], dev
         bound = arguments[member.rank]
         kept = mapped(lambda tensor: tensor, dict(bound.arguments))  # the step may change its lists
         with _Addressing(device), _Widened():
-            result = script.step(*bound.args, **bound.kwargs)
-            member.finish()
+            result = script.call(bound)
         return Outcome(kept, result)
 
     # Only the plain form of attention takes float64.
-    with script.running(), cuda_imitated(device), sdpa_kernel(SDPBackend.MATH):
-        return world.run([Rank(world, rank) for rank in range(world.ranks)], body)
+    with sdpa_kernel(SDPBackend.MATH):
+        return script.run([Rank(world, rank) for rank in range(world.ranks)], body, device)

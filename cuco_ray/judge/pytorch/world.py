@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -14,14 +15,18 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
+from torch.cuda import set_device  # the real one: `cuda_imitated` hides it from the step
 from torch.distributed import c10d_logger
 from torch.distributed import distributed_c10d as c10d
 
 from cuco_ray.judge.pytorch.calls import Call, check_agreement, outcome
+from cuco_ray.judge.pytorch.faults import Unrunnable
 from cuco_ray.judge.pytorch.group import Group, Work, here
-from cuco_ray.judge.pytorch.script import Unrunnable, leaves
+from cuco_ray.judge.pytorch.nested import leaves
 
 Result = TypeVar("Result")
+
+_LAUNCHERS = {"RANK": "rank", "LOCAL_RANK": "rank", "WORLD_SIZE": "ranks", "LOCAL_WORLD_SIZE": "ranks"}
 
 
 class _Abandoned(BaseException):
@@ -36,6 +41,16 @@ class Rank:
         self._meetings = 0
         self._received: collections.Counter[int] = collections.Counter()
         self._pending: list[Work] = []
+        self.is_starting = False
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """While it imports the user's file, which it may do alone."""
+        self.is_starting = True
+        try:
+            yield
+        finally:
+            self.is_starting = False
 
     def call(self, call: Call) -> Work:
         call = dataclasses.replace(call, inputs=[self.snapshot(tensor) for tensor in call.inputs])
@@ -70,6 +85,10 @@ class Rank:
         for work in self._pending:
             work.wait()
 
+    def check_awaited(self) -> None:
+        if not all(work.is_done for work in self._pending):
+            raise Unrunnable("never waits for a receive, so what it reads there is a race. Call wait() on each handle.")
+
     def snapshot(self, tensor: Tensor) -> Tensor:
         return tensor.detach().clone()
 
@@ -89,17 +108,20 @@ class World:
         self._alive = 0
         self._failures: list[BaseException] = []
 
-    def run(self, members: Sequence[Rank], body: Callable[[Any], Result]) -> list[Result]:
+    def run(
+        self, members: Sequence[Rank], body: Callable[[Any], Result], on_turn: Callable[[Rank], None]
+    ) -> list[Result]:
         """Call body(member) for each, with torch.distributed as it would be there. Raises the first failure."""
         results: dict[int, Result] = {}
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def live(member: Rank) -> None:
             with self._turn, torch.autograd.set_multithreading_enabled(False), torch.enable_grad():
-                here.member, here.state = member, _state(self.group)
+                here.member, here.state, here.on_turn = member, _state(self.group), on_turn
                 try:
                     if gpu is not None:  # each thread has its own current one
-                        torch.cuda.set_device(gpu)
+                        set_device(gpu)
+                    on_turn(member)
                     results[member.rank] = body(member)
                 except BaseException as error:  # noqa: BLE001 - raised again below
                     self._failures.append(error)
@@ -129,6 +151,7 @@ class World:
                 raise RuntimeError(f"with {self.ranks} ranks, rank {rank} waits for ever {what}.")
             self._turn.notify_all()
             self._turn.wait()
+            here.on_turn(here.member)
         del self._waiting[rank]
 
 
@@ -192,7 +215,23 @@ def _broadcast_object_list(
 
 @contextlib.contextmanager
 def _installed() -> Iterator[None]:
+    real, start_mesh = os._Environ.__getitem__, dist.DeviceMesh.__init__
+
+    def variable(environment: Any, name: Any) -> Any:
+        """Those that torchrun sets."""
+        if name in _LAUNCHERS and hasattr(here, "member"):
+            return str(getattr(here.member, _LAUNCHERS[name]))
+        return real(environment, name)
+
+    def own_mesh(mesh: Any, *args: Any, **kwargs: Any) -> None:
+        """DTensor caches by mesh, and would give one rank another's coordinates."""
+        start_mesh(mesh, *args, **kwargs)
+        if hasattr(here, "member"):
+            mesh._thread_id, mesh._hash = here.member.rank, None
+
     with (
+        mock.patch.object(os._Environ, "__getitem__", variable),
+        mock.patch.object(dist.DeviceMesh, "__init__", own_mesh),
         mock.patch.object(c10d, "_world", _ByThread(c10d._world)),
         mock.patch.object(c10d, "_new_group_with_tag", _new_group),
         mock.patch.object(c10d_logger, "_get_msg_dict", lambda *_, **__: {}),  # it would ask NCCL, and hide the error

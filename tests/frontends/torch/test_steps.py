@@ -121,6 +121,47 @@ def test_a_training_step_with_lists_and_overlap(written, checked):
     assert list(workload.function.modules) == ["net.py"]
 
 
+def test_dtensors_and_a_module_with_passed_weights(written):
+    path = written("""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Shard
+
+    MESH = init_device_mesh("cuda", (dist.get_world_size(),))
+
+    def step(x, weights):
+        with torch.device("meta"):
+            layer = torch.nn.Linear(16, 16, bias=False)
+        y = torch.func.functional_call(layer, weights, (x,))
+        return DTensor.from_local(y, MESH, [Partial()]).redistribute(MESH, [Shard(0)]).to_local()
+
+    def example_inputs(rank, ranks, *, tokens=8):
+        return torch.randn(tokens, 16), dict(torch.nn.Linear(16, 16, bias=False).named_parameters())
+    """)
+    workload = workloads.load(path, 2)
+    assert kinds(workload, ranks=2) == ["product", "exchange"]
+    assert workload.outputs["out"].dimensions({"tokens": 8, "ranks": 2}) == (4, 16)
+
+
+def test_the_baseline_keeps_an_overlap_that_is_written_with_streams(written):
+    path = written("""
+    SIDE = torch.cuda.Stream()
+
+    def step(grad, found_inf, x):
+        with torch.cuda.stream(SIDE):
+            dist.all_reduce(grad)
+        y = x @ x.T
+        torch.cuda.current_stream().wait_stream(SIDE)
+        torch._amp_foreach_non_finite_check_and_unscale_([grad], found_inf, torch.tensor([0.5]))
+        return dist.all_reduce(y, async_op=True).get_future().then(lambda done: done.value()[0] / 2).wait()
+
+    def example_inputs(rank, ranks, *, tokens=4):
+        return torch.randn(8), torch.zeros(1), torch.nn.init.trunc_normal_(torch.empty(tokens, 8))
+    """)
+    workload = workloads.load(path, 2)
+    assert workload.baseline.count("ctx.comm, side)") == 1
+    assert list(workload.outputs) == ["grad", "found_inf", "out"]
+
+
 def test_long_reductions_take_two_passes(written, checked):
     workload = checked(
         written("""

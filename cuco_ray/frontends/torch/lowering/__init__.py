@@ -8,7 +8,8 @@ from cuco_ray.frontends.torch.lowering import collectives, elementwise, indexing
 from cuco_ray.frontends.torch.lowering.builder import LOWERINGS, Builder, Loop, Out, Store, Tensor
 from cuco_ray.frontends.torch.lowering.schedule import Scheduler
 from cuco_ray.frontends.torch.operations import Operation, Ref, Unlowered
-from cuco_ray.judge.pytorch.script import Unsupported, mapped
+from cuco_ray.judge.pytorch.faults import Unsupported
+from cuco_ray.judge.pytorch.nested import mapped
 from cuco_ray.model import graph
 from cuco_ray.model.size import Atom, Size
 

@@ -9,7 +9,7 @@ import torch
 
 from cuco_ray.frontends.torch.lowering.builder import Builder, Out, Tensor, lowers
 from cuco_ray.frontends.torch.lowering.terms import Expr, Formula, working
-from cuco_ray.judge.pytorch.script import Unsupported
+from cuco_ray.judge.pytorch.faults import Unsupported
 from cuco_ray.model.dtypes import is_float
 from cuco_ray.model.size import Size
 

@@ -6,7 +6,7 @@ from typing import Any
 from cuco_ray.codegen.domain import ONE, Shape
 from cuco_ray.frontends.torch.lowering.builder import Builder, Out, Store, Tensor, lowers, replaced
 from cuco_ray.frontends.torch.lowering.terms import Expr, working
-from cuco_ray.judge.pytorch.script import Unsupported
+from cuco_ray.judge.pytorch.faults import Unsupported
 from cuco_ray.model.size import Size
 
 _ADDABLE = ("float64", "float32", "float16", "bfloat16", "int64", "int32")

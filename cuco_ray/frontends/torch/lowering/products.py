@@ -7,7 +7,7 @@ from cuco_ray.codegen.domain import ONE, Shape, count
 from cuco_ray.frontends.torch.lowering.builder import Builder, Out, Tensor, lowers
 from cuco_ray.frontends.torch.lowering.layouts import padded
 from cuco_ray.frontends.torch.lowering.terms import working
-from cuco_ray.judge.pytorch.script import Unsupported
+from cuco_ray.judge.pytorch.faults import Unsupported
 from cuco_ray.model import graph
 from cuco_ray.model.dtypes import is_float
 from cuco_ray.model.size import Size
