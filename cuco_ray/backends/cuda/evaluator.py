@@ -168,6 +168,9 @@ class CudaEvaluator:
         if len(times) > 1:
             worst = min(times, key=lambda time: time.speedup)
             lines.append(f"Its worst shape is {worst.shape}, at {worst.speedup:.3f}×.")
+        for samples in quick.samples:
+            if theirs := self._pytorch.get(samples.shape):
+                lines += theirs.describe(samples.excess_us)
         lines += [*describe_kernels(quick.kernels, self._hardware.sms), *build.notes]
         return Verdict(
             status="ok",

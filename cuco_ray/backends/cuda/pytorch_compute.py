@@ -30,6 +30,7 @@ class ComputeTimes(Record):
     eager_us: float | None = None  # None where it cannot run so
     compiled_us: float | None = None
     sms: int
+    problem: str = ""  # why one of them is missing
 
     @property
     def pytorch_us(self) -> float | None:
@@ -47,7 +48,15 @@ class ComputeTimes(Record):
         times = ", ".join(f"{name} {'failed' if us is None else f'{us:.1f} µs'}" for name, us in theirs.items())
         slower = self.pytorch_us is not None and self.pytorch_us < self.baseline_us
         outcome = "; the difference is taken off the baseline's time" if slower else ""
+        outcome += f". {self.problem}" if self.problem and None in theirs.values() else ""
         return f"the baseline's compute takes {self.baseline_us:.1f} µs on one rank ({times}){outcome}"
+
+    def describe(self, excess_us: float) -> list[str]:
+        """What a reader of the speed-up must know."""
+        if self.pytorch_us is None:
+            return ["PyTorch's own compute could not be timed, so the speed-up is over baseline.cu alone."]
+        taken = f"PyTorch computes faster than baseline.cu, so the baseline counts as {excess_us:.1f} µs faster."
+        return [taken] if excess_us >= 0.05 else []
 
 
 def build_alone(job: Job, arch: str) -> bytes:
@@ -85,7 +94,8 @@ def compute_times(job: Job, shape: str, arch: str, gpu: str, device: int = 0) ->
         if not (folder / "times.json").exists():
             raise SetupError(
                 f"The baseline of {job.workload.name} could not be timed beside PyTorch, so no speed-up over it can be "
-                f"trusted. That needs a build of PyTorch for this GPU.\n{done.output[-1500:]}"
+                f"trusted. That needs a build of PyTorch for this GPU, and a baseline that runs with its NCCL calls "
+                f"left out.\n{done.output[-1500:]}"
             )
         (folder / "alone.so").unlink()
 

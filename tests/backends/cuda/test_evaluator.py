@@ -227,6 +227,8 @@ def test_a_pytorch_steps_baseline_counts_with_pytorchs_faster_compute(start, mon
     verdict = evaluator.judge(kernel(40))
     assert verdict.speedup == pytest.approx(2, rel=0.02)
     assert str(times) in verdict.checks
+    assert "the baseline counts as 20.0 µs faster" in verdict.message
+    assert "over baseline.cu alone" in ComputeTimes(baseline_us=50, sms=24).describe(0)[0]
 
 
 def test_a_flood_of_output_is_stopped(start):
