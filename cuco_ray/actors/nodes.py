@@ -17,6 +17,6 @@ def working() -> dict[str, dict[str, float]]:
 
 async def call_on(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """It reserves nothing, so a busy node answers too. Raises Fault."""
-    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+    strategy: Any = NodeAffinitySchedulingStrategy(node, soft=False)
     task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=strategy)(builder)
     return await outcome(task.remote(function, *arguments))

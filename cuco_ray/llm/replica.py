@@ -8,6 +8,7 @@ import math
 import os
 import random
 import re
+import socket
 import time
 import urllib.request
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ from cuco_ray.llm.replies import MAX_REPLY_BYTES, too_large
 from cuco_ray.model.settings.llm import LlmSettings
 
 _CONNECT_SECONDS = 10
+_KEEPALIVE_SECONDS = 60
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _MAX_BODY_BYTES = 16 * MAX_REPLY_BYTES  # with thinking, and JSON's escapes
 _ACCOUNT = {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}
@@ -84,7 +86,8 @@ class Replica:
 
     async def _send(self, path: str, body: Mapping[str, Any] | None, seconds: float, field: str) -> dict[str, Any]:
         """The answer, whose `field` is a list of objects."""
-        self._session = self._session or aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        if self._session is None:
+            self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, socket_factory=_kept_alive))
         self.in_flight += 1
         try:
             async with self._session.request(
@@ -150,6 +153,15 @@ class Replica:
         """Some servers quote the key back, and messages are saved."""
         text = str(said).replace(self._key, "[key]") if len(self._key) >= 8 else str(said)
         return " ".join(text.split())[:600]
+
+
+def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A model may think in silence for longer than a NAT gateway remembers an idle connection."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        made.setsockopt(socket.IPPROTO_TCP, option, _KEEPALIVE_SECONDS)
+    return made
 
 
 def _is_openai(url: str) -> bool:

@@ -1,10 +1,12 @@
 import asyncio
 import contextlib
 import email.utils
+import os
 import socket
 import threading
 import time
 
+import psutil
 import pytest
 from pydantic import ValidationError
 
@@ -323,3 +325,14 @@ def test_the_deadline_is_for_the_whole_reply():
         threading.Thread(target=trickle, args=(listener,), daemon=True).start()
         with pytest.raises(replica.Unreachable, match="in time"):
             asyncio.run(chat(listener.getsockname()[1]))
+
+
+def test_the_connection_is_kept_alive_while_a_model_thinks():
+    def idle_seconds(_):
+        (ours,) = (one for one in psutil.Process().net_connections() if one.raddr[1:] == (server.server_port,))
+        with socket.socket(fileno=os.dup(ours.fd)) as client:
+            on = client.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            return str(on and client.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE))
+
+    with LlmServer(idle_seconds) as server:
+        assert ask(server.url).text == "60"
