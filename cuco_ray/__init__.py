@@ -11,6 +11,7 @@ _EXPORTS = {
     "optimize": "cuco_ray.api",
     "resume": "cuco_ray.api",
     "evaluate": "cuco_ray.api",
+    "profile": "cuco_ray.api",
     "build": "cuco_ray.api",
     "analyze": "cuco_ray.api",
     "transform": "cuco_ray.api",
@@ -23,6 +24,7 @@ _EXPORTS = {
     "diagnose": "cuco_ray.doctor",
     "Config": "cuco_ray.config",
     "CucoError": "cuco_ray.errors",
+    "Profile": "cuco_ray.model.profile",
     "Progress": "cuco_ray.model.result",
     "Result": "cuco_ray.model.result",
     "Verdict": "cuco_ray.model.verdict",
@@ -31,12 +33,24 @@ __all__ = list(_EXPORTS)
 
 if TYPE_CHECKING:
     from cuco_ray.agent import serve_mcp
-    from cuco_ray.api import analyze, build, evaluate, export_file, optimize, resume, status, transform, write_report
+    from cuco_ray.api import (
+        analyze,
+        build,
+        evaluate,
+        export_file,
+        optimize,
+        profile,
+        resume,
+        status,
+        transform,
+        write_report,
+    )
     from cuco_ray.config import Config
     from cuco_ray.doctor import diagnose
     from cuco_ray.errors import CucoError
     from cuco_ray.export import export_winner
     from cuco_ray.frontends.cuda import init_workload
+    from cuco_ray.model.profile import Profile
     from cuco_ray.model.result import Progress, Result
     from cuco_ray.model.verdict import Verdict
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import shlex
@@ -21,6 +22,7 @@ from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.places import is_uri
+from cuco_ray.model.profile import Profile
 from cuco_ray.model.result import Built, Progress, Result, Trial
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.reading.text import suggestion
@@ -203,8 +205,53 @@ def _judge(job: Job, settings: Config, source: str, address: str | None) -> tupl
             return cascade.judge(source) if verdict.retry else verdict, cascade.hardware
 
 
+def profile(
+    workload: WorkloadSource,
+    file: str | Path | None = None,
+    *,
+    out: str | Path | None = None,
+    backend: str = "auto",
+    shape: Names = None,
+    ranks: int | None = None,
+    sms: int | None = None,
+    config: configs.Source = None,
+) -> Profile:
+    """Where the baseline's time goes, or that of a kernel which passes the quick check, on this machine.
+
+    `out` gets a trace that Perfetto opens.
+    """
+    from cuco_ray.judge.profile.timeline import perfetto
+
+    settings = configs.load(config, workload=workload)
+    job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, sms=sms, address="local")
+    if len(job.shapes) > 1:
+        raise InputError("A profile is of one shape. Give --shape once.")
+    if job.workload.standalone:
+        raise InputError(f"{job.workload.name} is an MPI program, which times itself, so it cannot be profiled.")
+    workloads.require_filled(job.workload)
+    source, target = workloads.read_source(Path(file)) if file else None, _trace_file(out) if out else None
+    with signals_interrupt(), _local_cascade(job, settings) as cascade:
+        found = cascade.profile(source)
+    if isinstance(found, Verdict):
+        raise Rejected(found)
+    if target:
+        with files.writing(target):
+            target.write_text(json.dumps(perfetto(found[1])))
+    return found[0]
+
+
+def _trace_file(out: str | Path) -> Path:
+    path = Path(out).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
+    with files.writing(path):
+        if path.is_file() and (old := path.read_bytes()) and not old.startswith(b'{"traceEvents"'):
+            raise InputError(f"{path} exists, and is not a trace. Name another file, or remove this one.")
+    return path
+
+
 class Rejected(InputError):
-    """The kernel that was to be exported did not pass the judge."""
+    """The kernel that was to be exported or profiled did not pass the judge."""
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(f"The judge did not accept this kernel: {verdict.message}")

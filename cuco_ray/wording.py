@@ -1,5 +1,7 @@
 """How figures are written, on the terminal and in the report alike."""
 
+from cuco_ray.model.profile import Projection
+
 ORIGINS = {
     "baseline": "the baseline itself",
     "fast-path": "the fast path's lowering of the baseline",
@@ -22,6 +24,20 @@ def speedup(value: float, interval: tuple[float, float] | None = None) -> str:
     return f"{value:.3f}× ({interval[0]:.3f} to {interval[1]:.3f})"
 
 
+def projected(projection: Projection) -> str:
+    moved = "" if projection.traffic is None else f", {projection.traffic:.2f} times the baseline's,"
+    return (
+        f"{speedup(projection.speedup)} on {projection.link}, modelled: its traffic{moved} allows at most "
+        f"{projection.allowed:.2f}×"
+    )
+
+
+def share_of_bound(share: float | None) -> str:
+    if share is None:
+        return "it beats the bound, which assumes the baseline's arithmetic and traffic"
+    return f"{share:.0%} of the bound's speed"
+
+
 def step_time(microseconds: float) -> str:
     return f"{microseconds / 1000:,.2f} ms" if microseconds >= 10_000 else f"{microseconds:,.1f} µs"
 
@@ -35,3 +51,10 @@ def duration(seconds: float) -> str:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(count: float) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >= 1 << power:
+            return f"{count / (1 << power):.1f} {unit}"
+    return f"{count:.0f} bytes"

@@ -13,7 +13,9 @@ from cuco_ray.judge import JUDGE_VERSION
 from cuco_ray.model.candidate import source_hash
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
+from cuco_ray.model.profile import Profile
 from cuco_ray.model.source import MAX_SOURCE_BYTES
+from cuco_ray.model.trace import Trace
 from cuco_ray.model.verdict import Depth, Verdict
 
 
@@ -116,6 +118,16 @@ class Cascade:
         built = build(self.job, self.hardware, source)
         verdict = built if isinstance(built, Verdict) else evaluate(self.evaluator, built, depth)
         return confirm(self.job, self.hardware, source, verdict) if needs_confirming(self.job, verdict) else verdict
+
+    def profile(self, source: str | None) -> tuple[Profile, Trace] | Verdict:
+        """Of the baseline, or of a kernel. A verdict means that it has not passed the quick check."""
+        if source is None:
+            return self.evaluator.profile(None, None)
+        built = build(self.job, self.hardware, source)
+        if isinstance(built, Verdict):
+            return built
+        verdict = evaluate(self.evaluator, built, "quick")
+        return self.evaluator.profile(built, verdict) if verdict.ok else verdict
 
     def __enter__(self) -> Self:
         return self

@@ -8,6 +8,8 @@ from cuco_ray.judge import contract
 from cuco_ray.model.candidate import source_hash
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
+from cuco_ray.model.profile import Profile
+from cuco_ray.model.trace import Trace
 from cuco_ray.model.verdict import Depth, Verdict
 
 
@@ -37,6 +39,9 @@ class Evaluator(Protocol):
 
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
         """Check and time a build. Sampling may stop early for one that cannot reach the speed-up `to_beat`."""
+
+    def profile(self, build: Build | None, verdict: Verdict | None) -> tuple[Profile, Trace]:
+        """Of the baseline, or of a build with the verdict that timed it. Raises InputError if it has none."""
 
     def close(self) -> None:
         """End every child process. Safe to call twice."""

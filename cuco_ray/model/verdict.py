@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from cuco_ray.model.base import Record
 from cuco_ray.model.hardware import Timing
+from cuco_ray.model.profile import Profile
 
 Status = Literal["ok", "rejected", "error"]  # error: it could not be judged, which is not its fault
 Stage = Literal["propose", "contract", "build", "simulate", "check", "time"]
@@ -42,6 +43,7 @@ class Verdict(Record):
     checks: tuple[str, ...] = ()  # what it passed, and what was left out, in words
     covered: tuple[tuple[str, int], ...] = ()  # each (shape, ranks) that passed; an export refuses any other
     seconds: dict[str, float] = {}  # spent on "build", "simulate" and "evaluate"
+    profile: Profile | None = None  # at the first timed shape; it has a timeline only after the full check
 
     @model_validator(mode="after")
     def _failure_has_no_score(self) -> Self:

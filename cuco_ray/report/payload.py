@@ -71,7 +71,7 @@ class Payload:
         return list(difflib.SequenceMatcher(None, *lines).get_grouped_opcodes())
 
     def _verdict(self, verdict: Verdict) -> Row:
-        fields = verdict.model_dump(exclude={"checks", "retry", "topology"})
+        fields = verdict.model_dump(exclude={"checks", "retry", "topology", "profile"})
         return fields | {"checks": self._text("\n".join(verdict.checks))}
 
     def _text(self, text: str) -> int:

@@ -9,6 +9,7 @@ from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
 from cuco_ray.backends.sim.ladder import with_sim_shape
 from cuco_ray.backends.sim.machine import ARCH, GPU_SMS, Machine, simulated_ranks
+from cuco_ray.backends.sim.profiler import Profiler
 from cuco_ray.backends.sim.simulation import UNCHECKED, Cued
 from cuco_ray.errors import BaselineError, CucoError, InputError, SetupError
 from cuco_ray.judge import plan
@@ -16,6 +17,8 @@ from cuco_ray.judge.finding import Finding
 from cuco_ray.judge.statistics import combined
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
+from cuco_ray.model.profile import Profile
+from cuco_ray.model.trace import Trace
 from cuco_ray.model.verdict import Depth, ShapeTime, Stage, Verdict
 from cuco_ray.wording import count
 
@@ -43,7 +46,10 @@ class SimEvaluator:
     def start(self, baseline: Build) -> Hardware:
         self._setup = Setup(self._job, self._machine, baseline)
         try:
-            self._baseline_us = self._times(Inspection(self._setup, baseline, self._job.sim.seconds))
+            self._baseline = inspection = Inspection(self._setup, baseline, self._job.sim.seconds)
+            steps = plan.quick(self._machine.ranks)
+            self._profiler = Profiler(inspection, self._hardware, _timed(self._setup)[0], steps)
+            self._baseline_us = self._times(inspection)
         except Failed as failed:
             message = _verdict(failed.finding, "check").message
             if failed.finding.cause in ("machine", "setup"):
@@ -57,6 +63,27 @@ class SimEvaluator:
         facts = {"timing": self._hardware.timing, "topology": self._hardware.topology}
         return self._judge(build, depth).model_copy(update=facts)
 
+    def profile(self, build: Build | None, verdict: Verdict | None) -> tuple[Profile, Trace]:
+        """A single step is cheap, so it runs at the shape that was asked for if the simulator can hold that."""
+
+        def by(profiler: Profiler) -> tuple[Profile, Trace]:
+            if build is None:
+                return profiler.baseline, profiler.trace
+            return profiler.of(Inspection(self._setup, build, self._job.sim.seconds))
+
+        shape = self._job.shapes[0]
+        if shape in self._setup.small:
+            return by(self._profiler)
+        if self._job.workload.bytes_per_rank(shape, self._machine.ranks) <= MAX_BYTES_PER_RANK:
+            try:
+                return by(Profiler(self._baseline, self._hardware, shape, plan.opening()))
+            except Failed as failed:
+                if failed.finding.cause not in UNCHECKED:
+                    raise InputError(f"It fails at shape {shape}. {failed.finding.message}") from None
+        profile, trace = by(self._profiler)
+        note = f"Shape sim stands in for {shape}, which is too large for the simulator."
+        return profile.model_copy(update={"notes": (note,)}), trace
+
     def close(self) -> None:
         """No process outlives a call."""
 
@@ -66,6 +93,7 @@ class SimEvaluator:
         setup = self._setup
         inspection = Inspection(setup, build, self._job.sim.seconds)
         try:
+            profile = self._profiler.of(inspection)[0]
             microseconds = self._times(inspection)
             carry_out(inspection, depth)
         except Failed as failed:
@@ -79,6 +107,7 @@ class SimEvaluator:
             stage="time",
             verified=depth != "quick",
             checks=_checks(inspection),
+            profile=profile if depth != "quick" else profile.model_copy(update={"timeline": ()}),
             covered=tuple(key for key in inspection.steps if key[0] in setup.small),
             **combined([self._time(shape, own) for shape, own in microseconds.items()]),
         )

@@ -37,10 +37,10 @@ def name_lines(job: Job, build: Build, message: str) -> str:
         # The innermost line, the kernel's own line nearest to it, and the outermost.
         shown = list(dict.fromkeys(chain[:1] + own[:1] + own[-1:]))
         quotes.update({line: _text(files, line)[:MAX_QUOTE] for line in shown if line in own})
-        return (match[1] or "") + (" from ".join(map(_label, shown)) or "an unknown line")
+        return (match[1] or "") + (" from ".join(map(label, shown)) or "an unknown line")
 
     named = _SITE.sub(name, message)
-    return "\n".join([named, *(f"  {_label(line)}: {text}" for line, text in quotes.items())])
+    return "\n".join([named, *(f"  {label(line)}: {text}" for line, text in quotes.items())])
 
 
 def own_sites(job: Job, build: Build, sites: Collection[int]) -> set[int]:
@@ -64,7 +64,7 @@ def _text(files: Mapping[str, str], line: Line) -> str:
     return "".join(files.get(file, "").split("\n")[number - 1 : number]).strip()
 
 
-def _label(line: Line) -> str:
+def label(line: Line) -> str:
     file, number = line
     return f"line {number}" if file == "kernel.cu" else f"{file}:{number}"
 

@@ -46,6 +46,7 @@ _JOINT_UNITS = (
     "async bulk_copies mbarriers tensor_maps",
     "accesses arithmetic clusters forms shared warps",
     "blas matrices tensor_cores",
+    "path timeline traffic",
     "collectives copies launches library network windows",
 )
 

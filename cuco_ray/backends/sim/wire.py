@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from cuco_ray import templating
+from cuco_ray.model.trace import Event, Flow, Task
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class Mode:
     ageing: Ageing = field(default_factory=Ageing)
     scouting: bool = False  # it only notes which code is reached: no inputs, no race check, no library calls
     skipped_launches: int = 0  # of each rank, when scouting
+    counting: bool = False  # no race check, since only the trace is wanted
+    tracing: bool = field(default=False, repr=False)  # the first timed step is recorded, which changes no result
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,13 @@ class Jump:
 
 
 @dataclass(frozen=True)
+class Launched:
+    site: int
+    blocks: int
+    threads: int
+
+
+@dataclass(frozen=True)
 class Report:
     cause: str = ""  # of the finding, if any
     message: str = ""
@@ -157,9 +167,15 @@ class Report:
     turnovers: Sequence[int] = ()  # the ages at which a counter wrapped, changed its sign or left its course
     aged: bool = False  # every counter has been taken to the horizon
     opaque: str = ""  # work that was not carried out, so that the outputs mean nothing
+    grids: Sequence[Launched] = ()  # when scouting
+    tasks: Sequence[Task] = ()  # these four are the trace
+    events: Sequence[Event] = ()
+    path: Sequence[Event] = ()
+    flows: Sequence[Flow] = ()
 
 
-_RECORDS = (MachineModel, TensorLayout, Feed, Cue, Ageing, Mode, Plan, Output, PausePoint, Jump, Report)
+_RECORDS = (MachineModel, TensorLayout, Feed, Cue, Ageing, Mode, Plan, Output, PausePoint, Jump)
+_RECORDS += (Launched, Task, Event, Flow, Report)
 _SCALARS = {int: "int64_t", float: "double", bool: "bool", str: "std::string"}
 _CONTAINERS = {list: "std::vector", Sequence: "std::vector", dict: "std::map"}
 

@@ -2,6 +2,7 @@
 #include <unordered_set>
 
 #include "async.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -33,7 +34,9 @@ template <class Accesses> void as_engine(const Async& operation, Key place, Key 
   const Spent before = spent;
   Actor* const thread = std::exchange(self, &engine);
   tick();
+  trace::echo = operation.echo;
   accesses();
+  trace::echo = false;
   confirm_races();
   owners.back() = owner;
   self = thread, spent = before, ++spent.accesses;
@@ -118,8 +121,11 @@ void schedule_copy(Async& copy) {
   if (target && target->rank != own) {
     copy.done = self->rank->lsa_link.serve(self->time, bytes / machine.lsa_bandwidth) + machine.lsa_latency;
     self->block->drained = std::max(self->block->drained, copy.done);
+    TRACE(moved(target->rank, true, bytes, copy.done));
   } else if (source && source->rank != own) {
     copy.done = ranks[source->rank].lsa_link.serve(self->time, bytes / machine.lsa_bandwidth) + 2 * machine.lsa_latency;
+    TRACE(moved(source->rank, false, bytes, copy.done));
+    self->traced.fetching = true;
   } else {
     copy.done = self->block->sm->memory.serve(self->time, bytes / machine.memory_bandwidth) + machine.memory_latency;
   }

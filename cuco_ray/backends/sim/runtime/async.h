@@ -34,7 +34,7 @@ struct Async {
 
   double done = 0;
   size_t batch = 0;
-  bool has_read = false;
+  bool has_read = false, echo = false;
   Known landed;  // whose accesses it counts as, once it has been carried out
 };
 using AsyncPtr = std::shared_ptr<Async>;

@@ -1,5 +1,6 @@
 // Barriers of blocks and warps, and the calls that a warp makes together.
 #include "ptx.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -133,6 +134,7 @@ void exchange(const std::vector<Actor*>& group) {
 void release_group(std::vector<Actor*>& group, double latency) {
   double time = self->time;
   for (const Actor* thread : group) time = std::max(time, thread->time);
+  TRACE(gathered(group));
   const bool jitter = self->step && self->step->jitter && group.size() > 32;
   if (jitter) std::sort(group.begin(), group.end(), [](const Actor* a, const Actor* b) { return a->index < b->index; });
   for (size_t i = 0, first = 0; i < group.size(); ++i) {

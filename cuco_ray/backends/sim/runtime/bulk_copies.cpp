@@ -43,7 +43,7 @@ void issue_load(const Form& form, const Async& load, Shared to, Shared barrier, 
   for (blocks &= 0xFFFF; blocks; blocks &= blocks - 1) {
     Block& block = cluster_member(__builtin_ctz(blocks));
     const auto copy = std::make_shared<Async>(scheduled);
-    copy->target = block.key;
+    copy->target = block.key, scheduled.echo = true;
     if (copy->to[0].data) copy->to[0].data = in_block(block, to);
     complete_on({&block, in_block(block, barrier), barrier.offset}, copy);
   }

@@ -1,5 +1,5 @@
 // NCCL's host collectives, and its send and receive.
-#include "world.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -132,6 +132,31 @@ double finishing_time(const Request& call) {
          (far ? (is_pairwise(call) ? 1 : passes * (nodes - 1)) * machine.gin_latency : 0);
 }
 
+// For the profile: as if each part went straight to the rank that needs it. A sum goes to its owner and back.
+size_t bytes_between(const Request& call, int from, int to) {
+  const size_t bytes = bytes_of(call), size = size_of(element_type(call.type)), count = ranks.size();
+  const auto share = [&](int rank) { return size * (call.count * (rank + 1) / count - call.count * rank / count); };
+  switch (call.kind) {
+    case Pattern::receive: return 0;
+    case Pattern::all_reduce: return share(to) + share(from);
+    case Pattern::send:
+    case Pattern::reduce:
+    case Pattern::gather: return to == call.peer ? bytes : 0;
+    case Pattern::broadcast:
+    case Pattern::scatter: return from == call.peer ? bytes : 0;
+    default: return bytes;
+  }
+}
+
+void trace_group(const std::vector<Request>& calls, double arrived, double end) {
+  const int rank = self->rank->index;
+  trace::waited(-1, arrived, calls[0].name);
+  for (const Request& call : calls)
+    for (int peer = 0; peer < machine.ranks; ++peer)
+      if (const size_t bytes = peer == rank ? 0 : bytes_between(call, rank, peer))
+        trace::carried(rank, peer, bytes), trace::sent(peer, true, bytes, self->time, end);
+}
+
 std::shared_ptr<Meeting> arrive(const Request& call) {
   const int rank = self->rank->index;
   Communicator& comm = communicators[rank];
@@ -162,6 +187,7 @@ void run_group(const std::vector<Request>& calls) {
   std::vector<std::shared_ptr<Meeting>> joined;
   for (const Request& call : calls) joined.push_back(arrive(call));
   notify();
+  const double arrived = self->time;
   double end = 0;
   for (size_t i = 0; i < calls.size(); ++i) {
     const Request& call = calls[i];
@@ -172,6 +198,7 @@ void run_group(const std::vector<Request>& calls) {
     self->clock = join(self->clock, joined[i]->clock);
     end = std::max(end, finishing_time(call));
   }
+  if (trace::on()) trace_group(calls, arrived, std::max(end, self->time) + machine.collective_latency);
   pause((std::max(0.0, end - self->time) + machine.collective_latency) * slowdown());
   for (size_t i = 0; i < calls.size(); ++i) {
     const std::string data = received(*joined[i], calls[i], self->rank->index);

@@ -1,5 +1,5 @@
 // CUDA's allocations, copies and fills.
-#include "world.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -35,6 +35,8 @@ void move_rows(Rows to, Rows from, size_t width, size_t height) {
   double end = start + 2 * bytes / (machine.memory_bandwidth * machine.sms);
   if (sender != own || (target && target->rank != own))
     end = ranks[sender].lsa_link.serve(start, bytes / machine.lsa_bandwidth) + machine.lsa_latency;
+  if (sender != own) TRACE(sent(sender, false, bytes, start, end));
+  if (target && target->rank != own) TRACE(sent(target->rank, true, bytes, start, end));
   pause((end - self->time) * slowdown() + random_delay());
   for (size_t row = 0; row < height; ++row) transfer(to.data + row * to.pitch, from.data + row * from.pitch, width);
 }

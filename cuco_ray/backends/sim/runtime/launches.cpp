@@ -1,5 +1,6 @@
 // Kernels: blocks wait for room on an SM, then each of their threads gets a fiber.
 #include "async.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -38,6 +39,7 @@ void run_thread() {
   end_thread_async();
   charge();
   block.end = std::max(block.end, self->time);
+  TRACE(end_thread());
   if (self->clock != block.last_clock) block.clock = join(block.clock, block.last_clock = self->clock);
   leave_barriers();
   leave_cluster();
@@ -45,6 +47,7 @@ void run_thread() {
 
   end_block_async();
   pause(block.end - self->time);
+  TRACE(end_block());
   grid.clock = join(grid.clock, block.clock);
   grid.drained = std::max(grid.drained, block.drained);
   occupy(*block.sm, grid.how, -1);
@@ -89,6 +92,7 @@ void start_block(Grid& grid, uint3 index, Sm& sm) {
 void run_grid(Grid grid) {
   // An early launch still runs after the last kernel. Its threads just cannot count on that until they have waited.
   pause(grid.how.early ? 0 : machine.launch_gap * slowdown());
+  TRACE(begin_grid(grid.how));
   grid.stream->ran_kernel = true;
   if (grid.stream->grid_counter) memset(grid.stream->grid_counter->data, 0, sizeof(unsigned));
   const uint64_t blocks = volume(grid.how.grid);
@@ -137,6 +141,7 @@ cudaError_t cuco_sim::launch(const Launch& how, const void* kernel, void* closur
   ENTER();
   Grid grid{how, {closure, drop}, bytes, run};
   check_launch(grid.how, kernel);
+  if (mode.scouting && self->step) report.grids.push_back({self->site, int64_t(volume(how.grid)), int64_t(volume(how.block))});
   sim::submit(how.stream, "a kernel", machine.host_launch, [grid = grid]() mutable {
     grid.stream = &running_stream();
     run_grid(grid);

@@ -9,8 +9,8 @@
 
 #include <cuco_ray/context.cuh>
 
+#include "trace.h"
 #include "wire.h"
-#include "world.h"
 
 namespace sim {
 namespace {
@@ -160,6 +160,7 @@ struct Harness {
     const Feed& data = *current;
     judge(kTakesOutput, [this, &step, &data, sides = sides] {
       if (step.timed) {
+        TRACE(keep_path());
         report.microseconds = std::max(report.microseconds, self->time - step_starts);
         delay = std::max(delay, 3 * (self->time - step_starts));
       }
@@ -197,6 +198,7 @@ struct Harness {
       within_contract([&] { enter("cuco_prepare"); });
     }
     if (step.timed) come_to_rest();
+    if (step.timed && mode.tracing && !trace::step) trace::step = &step, trace::origin = step_starts;
     within_contract([&] {
       if (!machine.graph) return enter("cuco_step");
       std::vector<const char*> addresses;
@@ -307,5 +309,6 @@ int main() {
     wake(rank.host, 0);
   }
   run_actors();
+  trace::finish_traffic();
   finish();
 }

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "async.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -29,6 +30,7 @@ void wake_waiters(Mbarrier& barrier) {
     const int warp = waiter->index / 32;
     if (!(std::exchange(drawn, drawn | 1u << warp) >> warp & 1)) delays[warp] = random_delay() / 16;
     waiter->vote = true;
+    TRACE(follow(*waiter));
     wake(waiter, std::max(barrier.completed_at, modelled_time) + delays[warp]);
   }
   barrier.waiters.clear();

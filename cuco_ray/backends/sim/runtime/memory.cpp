@@ -1,7 +1,7 @@
 // Device memory, and the hooks through which the compiler reports each load and store.
 #include <sys/mman.h>
 
-#include "world.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -73,8 +73,8 @@ void track(Allocation& memory, size_t offset, const char* address, size_t bytes,
   self->trail += size_t(address);
   if (how & kStrong || memory.rank != self->rank->index) cover(self->site, kSharedSiteRan);
   if (mode.scouting) return;
-  const bool cached = check_races(memory, offset, bytes, how, address);
-  if (memory.space == Space::shared) return;
+  const bool cached = !mode.counting && check_races(memory, offset, bytes, how, address);
+  if (memory.space == Space::shared) return TRACE(touched(memory, bytes, how));
   if (watching && !memory.tensor) watch_access(address, bytes, how);
   if (how & kWrite) self->last_write = now;
   if (how == kWrite) {
@@ -82,6 +82,7 @@ void track(Allocation& memory, size_t offset, const char* address, size_t bytes,
     progress();
   }
   if (self->block) count_traffic(memory, bytes, how, cached);
+  TRACE(accessed(memory, offset, bytes, how));
 }
 
 void access_outside(const char* address, size_t bytes, int how) {

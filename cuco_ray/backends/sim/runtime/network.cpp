@@ -1,5 +1,5 @@
 // GIN. Each context has a queue to each peer, which delivers in order, some time after the thread has moved on.
-#include "world.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -31,6 +31,7 @@ void cuco_sim::gin_post(const Transfer& post) {
   pause_point();
   if (post.release) release(cuda::memory_order_release, cuda::thread_scope_system);
   pause(machine.memory_latency);
+  TRACE(spend(trace::Kind::put));
 
   Stream*& queue = queues[{rank.index, post.context, post.peer}];
   if (!queue) {
@@ -41,6 +42,8 @@ void cuco_sim::gin_post(const Transfer& post) {
   const double sent = link.serve(self->time, (post.bytes + kMessageBytes) / machine.gin_bandwidth);
   const double arrival = sent + machine.gin_latency * (post.get ? 2 : 1) * slowdown() + random_delay();
   queue->last_arrival = std::max(queue->last_arrival, arrival);
+  if (post.peer != rank.index && from && post.bytes) TRACE(sent(post.peer, !post.get, post.bytes, self->time, arrival));
+  if (post.peer != rank.index && flag) TRACE(signals_to(post.peer));
 
   const auto deliver = [=] {
     pause(std::max(0.0, arrival - self->time));
@@ -72,6 +75,7 @@ void cuco_sim::gin_flush(int context, cuda::memory_order order) {
     done = std::max(done, entry->second->last_arrival);
   }
   if (done >= self->time) pause(done - self->time + machine.gin_latency);
+  TRACE(spend(trace::Kind::put));
   for (const Stream* queue : own) self->clock = with(join(self->clock, queue->landed), Known{queue->key(), tick()});
   acquire(order, cuda::thread_scope_system);
 }

@@ -1,5 +1,5 @@
 // Fences, and the volatile and atomic accesses through which actors learn what others have done.
-#include "world.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -39,10 +39,11 @@ void hear(const Flag& flag, const Clock& clock) {
 
 void observe(const void* at) {
   if (const auto found = flags.find(at); found != flags.end()) hear(found->second, found->second.clock);
+  TRACE(heard(at));
 }
 
 // An update continues what earlier writers have published; a store replaces it.
-Flag& publish(const void* at, const Clock& clock, bool update, bool changes) {
+Flag& publish(const void* at, const Clock& clock, bool update, bool changes, int bytes = 8) {
   Flag& flag = flags[at];
   work += 200;
   if (!update) flag.history.clear();
@@ -54,6 +55,7 @@ Flag& publish(const void* at, const Clock& clock, bool update, bool changes) {
   const Allocation* memory = allocation_at(at);
   flag.arrival = self->block && memory && memory->rank != self->rank->index ? self->block->drained : self->time;
   if (!changes) return flag;
+  TRACE(published(at, bytes, flag.arrival));
   progress();
   for (const auto& [watcher, ticket] : flag.watchers)
     if (watcher->ticket == ticket) wake(watcher, flag.arrival);
@@ -72,10 +74,12 @@ void before_poll(const void* at, int bytes) {
   if (poll == polls.end()) {
     if (polls.size() == kPolls) polls.erase(polls.begin());
     yield();
+    TRACE(polls());
     const bool exists = allocation_at(at) || size_t(static_cast<const char*>(at) - self->rank->library) < library_bytes;
     if (exists) polls.push_back({at, bits_at(at, bytes), self->trail, 0, bytes, 0});
     return;
   }
+  TRACE(polls());
   const uint64_t stride = self->trail - std::exchange(poll->trail, self->trail);
   poll->repeats = stride == std::exchange(poll->stride, stride) ? poll->repeats + 1 : 0;
   if (!poll->repeats || std::erase_if(polls, has_changed)) return yield();
@@ -134,7 +138,7 @@ void strong_write(const void* at, int bytes, cuda::thread_scope scope = cuda::th
   yield();
   access_aligned(at, bytes, strong(scope) | kWrite);
   const Tick stored = now;
-  auto& store = publish(at, knowledge(), false, true).store;
+  auto& store = publish(at, knowledge(), false, true, bytes).store;
   if (!self->block || !allocation_at(at)) return;
   store.tick = stored, store.bytes = bytes;
   memcpy(store.before, at, bytes);
@@ -154,6 +158,7 @@ template <class Result> uint64_t read_and_write(volatile void* place, int bytes,
   if (shared && !integer) {
     yield();
     access_aligned(at, bytes, strong(scope) | kWrite);
+    TRACE(added_float(at, bytes));
     progress();
   }
   const uint64_t old = bits_at(at, bytes);
@@ -178,6 +183,7 @@ void release(cuda::memory_order order, cuda::thread_scope scope) {
   self->clock = changed(self->clock, system ? Change::release_system : Change::release_gpu, self->key);
   self->fenced_gpu = tick();
   if (system) self->fenced_system = now;
+  TRACE(fenced(system));
   const double drained = self->block->drained > self->time ? self->block->drained + machine.lsa_latency : 0;
   spent.not_before = std::max({spent.not_before, drained, self->time + machine.memory_latency});
 }
@@ -241,6 +247,7 @@ void forget_flags() { flags.clear(); }
 void cuco_sim::fence(cuda::memory_order order, cuda::thread_scope scope) {
   ENTER();
   cover(self->site, kSharedSiteRan);
+  self->traced.fences += scope <= cuda::thread_scope_device;
   acquire(order, scope);
   release(order, scope);
 }
@@ -305,6 +312,7 @@ void cuco_sim::wait_at_least(const uint64_t* at, uint64_t least, int bits, cuda:
   const auto first =
       std::find_if(flag.history.begin(), flag.history.end(), [&](const auto& past) { return reached(past.first); });
   hear(flag, first == flag.history.end() ? flag.clock : first->second);
+  TRACE(heard(at));
   acquire(order, cuda::thread_scope_system);
 }
 

@@ -2,7 +2,7 @@
 #include <queue>
 #include <sys/mman.h>
 
-#include "world.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -18,14 +18,14 @@ constexpr double kSlowdown = 12;
 constexpr double kInstructionsPerBlock = 4, kInstructionsPerAccess = 2, kCyclesPerInstruction = 2;
 constexpr uint64_t kLoadsInFlight = 8;
 
-struct Event {
+struct Wakeup {
   double time;
   uint64_t ticket;
   Actor* batch;
-  bool operator<(const Event& other) const { return time != other.time ? time > other.time : ticket > other.ticket; }
+  bool operator<(const Wakeup& other) const { return time != other.time ? time > other.time : ticket > other.ticket; }
 };
 
-std::priority_queue<Event> events;
+std::priority_queue<Wakeup> events;
 Fiber scheduler;
 Actor* rest_of_batch;
 uint64_t tickets, turns_since_progress, barren_turns;
@@ -75,8 +75,7 @@ void resume(Actor& actor) {
 }
 
 // A thread needs its own latencies, and its share of its SM's throughput.
-double end_of_work(Sm& sm, double start, double slow) {
-  const double instructions = spent.basic_blocks * kInstructionsPerBlock + spent.accesses * kInstructionsPerAccess;
+double end_of_work(Sm& sm, double instructions, double start, double slow) {
   const auto round_trips = [](uint64_t loads) { return (loads + kLoadsInFlight - 1) / kLoadsInFlight; };
   const double latency = instructions * kCyclesPerInstruction / machine.clock +
                          round_trips(spent.loads) * machine.memory_latency +
@@ -136,7 +135,10 @@ void charge() {
   work += 3 * spent.basic_blocks + (mode.scouting ? 5 : 20) * spent.accesses;
   if (work > mode.work_limit)
     fail("budget", "the run needs more work than sim.seconds allows. Raise that, or make the `sim` shape smaller");
-  if (self->block) self->time = end_of_work(*self->block->sm, self->time, slowdown());
+  const double start = self->time;
+  const double instructions = spent.basic_blocks * kInstructionsPerBlock + spent.accesses * kInstructionsPerAccess;
+  if (self->block) self->time = end_of_work(*self->block->sm, instructions, start, slowdown());
+  TRACE(charged(start, instructions));
   spent = {};
 }
 
@@ -154,6 +156,7 @@ void suspend(const char* blocked_at) {
 void pause(double microseconds) {
   charge();
   self->time += microseconds;
+  TRACE(paused());
   if (!rest_of_batch && !events.empty() && events.top().time > self->time && turns_since_progress < kStallTurns) {
     modelled_time = self->time, ++turns_since_progress;  // it would be next anyway
     return;
@@ -182,6 +185,7 @@ void wait_until(const char* what, const std::function<bool()>& ready) {
 void notify() {
   std::erase_if(sleepers, [](const auto& sleeper) {
     if (!(*sleeper.second)()) return false;
+    TRACE(follow(*sleeper.first));
     wake(sleeper.first, std::max(self->time, sleeper.first->time));
     return true;
   });
@@ -214,7 +218,7 @@ void meet_hosts(const char* what, const std::function<void()>& last_one_does) {
 
 void run_actors() {
   while (!events.empty()) {
-    const Event event = events.top();
+    const Wakeup event = events.top();
     events.pop();
     if (event.batch->ticket != event.ticket) continue;
     modelled_time = std::max(modelled_time, event.time);
@@ -244,6 +248,7 @@ extern "C" void __sanitizer_cov_trace_pc() {
 void cuco_sim::sleep(double microseconds) {
   ENTER();
   sim::pause(microseconds);
+  TRACE(slept());
 }
 
 // In a loop that does nothing but wait for a time, each reading takes longer than the last, so that it needs few.
@@ -251,5 +256,6 @@ uint64_t cuco_sim::nanoseconds() {
   ENTER();
   if (std::exchange(self->trail_at_clock, self->trail) != self->trail) self->clock_reads = 0;
   pause(std::min(0.01 * pow(1.1, self->clock_reads++), 1e4));
+  TRACE(slept());
   return self->time * 1000;
 }

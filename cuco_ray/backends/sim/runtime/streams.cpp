@@ -1,7 +1,7 @@
 // Streams and events, and the contract's rules about them.
 #include <set>
 
-#include "world.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -28,8 +28,10 @@ void run_stream() {
     stream.early_clock = join(stream.early_clock, operation.clock);
     stream.ran_kernel = false;
     if (!stream.network && operation.site > kTakesOutput) pause_point();
+    TRACE(begin_operation(operation.what));
     operation.run();
     charge();
+    TRACE(end_operation());
     if (!stream.network) self->clock = with(self->clock, Known::complete(stream.key(), tick()));
     stream.early_clock = stream.ran_kernel ? before : self->clock,
     stream.early_floor = stream.ran_kernel ? self->floor : now;
@@ -129,7 +131,9 @@ void push(Stream& stream, Operation operation) {
   work += 1000;
   stream.queue.push_back(std::move(operation));
   ++stream.issued;
-  if (std::exchange(stream.idle, false)) wake(stream.actor, self->time);
+  if (!std::exchange(stream.idle, false)) return;
+  TRACE(follow(*stream.actor));
+  wake(stream.actor, self->time);
 }
 
 void submit(cudaStream_t handle, const char* what, double host_time, std::function<void()> run) {

@@ -1,5 +1,6 @@
 // ldmatrix, stmatrix, mma and wgmma. The last lane to arrive does the work of its whole warp.
 #include "async.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -269,6 +270,7 @@ void multiply_shared(const std::vector<Actor*>& group) {
     accumulate(sums, form.finite, parts.lanes[lane]->sums, form.n / 2, lane, sign);
   }
   operation->done = self->block->sm->tensor_cores.serve(self->time, slowdown() * flops_of(form) / machine.tensor_flops);
+  TRACE(multiplies(flops_of(form), operation->done));
   own_products().add(operation);
 }
 

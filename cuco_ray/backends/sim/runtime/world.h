@@ -79,6 +79,15 @@ struct Actor {
     int peer, counter;
     uint64_t expected;
   } wait{};
+  // For trace.h
+  struct Traced {
+    uint32_t path, accesses, fences;
+    int cuts;
+    double until;  // the path accounts for all time up to here
+    double polling_since, fenced_at;
+    uint64_t moves_at_cut, last_signal;
+    bool works, moves, fencing, fetching, sleeps;
+  } traced{};
 };
 
 // What the running actor has done since it was last charged for it.

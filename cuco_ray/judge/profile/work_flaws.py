@@ -1,0 +1,99 @@
+"""Flaws in how much work a kernel does, and how it is spread over the SMs."""
+
+from collections import defaultdict
+
+from cuco_ray.judge.profile import periods
+from cuco_ray.judge.profile.evidence import WORK, Evidence
+from cuco_ray.model.profile import Diagnosis
+from cuco_ray.model.trace import Event
+from cuco_ray.wording import count, size
+
+_ENOUGH_THREADS = 128  # on an SM
+
+
+def few_blocks(step: Evidence) -> Diagnosis | None:
+    found, sms = [], step.trace.sms
+    for number, task in enumerate(step.trace.tasks):
+        if task.kind != "launch" or not task.blocks:
+            continue
+        # A grid that grows with the sizes is small only because these are.
+        blocks, threads = map(max, (task.blocks, task.threads), step.trace.widest_grids.get(task.site, (0, 0)))
+        used = min(blocks / sms, blocks * threads / (sms * _ENOUGH_THREADS))
+        beside = [other for other in step.tasks(task.rank) if other is not task and other.kind != "collective"]
+        if not step.trace.path:
+            waits = step.events("wait", task=number)
+            busy = periods.length([task], without=[*waits, *beside]) - 2 * step.rates.launch_us
+        elif task.tensor_flops or (task.longest_loop > 2 and step.computes(task)):
+            busy = periods.length(step.events("work", task=number), without=beside)
+        else:
+            continue
+        if used > 0.5 or (cost := busy * (1 - used)) < 0.03 * step.total:
+            continue
+        idle = 2 * blocks <= sms
+        found.append(
+            Diagnosis(
+                flaw="too few blocks" if idle else "too few threads",
+                finding=f"{task.name} has too few blocks, so most SMs are idle."
+                if idle
+                else f"{task.name} has too few threads to hide the latency of its loads: occupancy is low.",
+                evidence=f"It runs {count(task.blocks, 'block')} of {task.threads} threads on {sms} SMs, and works "
+                f"for {step.share(busy)}.",
+                suggestion="Launch at least ctx.sms blocks of 256 threads or more, and spread the work over all of "
+                "them.",
+                cost_us=cost,
+            )
+        )
+    return max(found, key=lambda one: one.cost_us, default=None)
+
+
+def uneven_blocks(step: Evidence) -> Diagnosis | None:
+    found = []
+    for number, task in enumerate(step.trace.tasks):
+        # With few tiles, some blocks of a product have none.
+        if task.tensor_flops or task.blocks < 2 or task.longest_loop < 8:
+            continue
+        blocks = defaultdict[int, list[Event]](list)
+        for event in step.events("work", task=number):
+            blocks[event.block].append(event)
+        times = {block: periods.length(events) for block, events in blocks.items()}
+        slowest = max(times, key=times.__getitem__, default=0)
+        most, mean = times.get(slowest, 0), sum(times.values()) / min(task.blocks, step.trace.sms)
+        least = 0.04 if most > 0.9 * sum(times.values()) else 0.12
+        if most >= 1.8 * mean and (cost := most - mean) >= least * step.total:
+            found.append(
+                Diagnosis(
+                    flaw="uneven blocks",
+                    finding=f"Too few blocks of {task.name} do the work: it is unbalanced, and the other SMs are idle.",
+                    evidence=f"Block {slowest} of rank {task.rank} works for {step.share(most)}, and the mean of its "
+                    f"{task.blocks} blocks is {mean:.1f} µs.",
+                    suggestion="Give every block an equal share, with a grid-stride loop or a shared counter of tiles.",
+                    cost_us=cost,
+                )
+            )
+    return max(found, key=lambda one: one.cost_us, default=None)
+
+
+def extra_work(step: Evidence) -> Diagnosis | None:
+    ours, theirs = step.trace.tasks, step.baseline.tasks
+    if any(task.tensor_flops for task in (*ours, *theirs)):  # tiles pad small sizes, and read their operands again
+        return None
+    moved, needed = (sum(task.memory_bytes for task in tasks) for tasks in (ours, theirs))
+    if needed and moved > 2 * needed and (cost := step.path_us(*WORK) * (1 - needed / moved)) >= 0.1 * step.total:
+        return Diagnosis(
+            flaw="extra work",
+            finding="The kernel makes redundant passes over its own memory.",
+            evidence=f"The ranks load and store {size(moved)} of their own memory, and the baseline {size(needed)}.",
+            suggestion="Read each input once and store each result once, where it belongs, with no staging copy.",
+            cost_us=cost,
+        )
+    run, needs = (sum(task.instructions for task in tasks) for tasks in (ours, theirs))
+    if needs and run > 4 * needs and (cost := step.path_us("compute") * (1 - needs / run)) >= 0.25 * step.total:
+        return Diagnosis(
+            flaw="extra work",
+            finding="The kernel does redundant computation.",
+            evidence=f"It runs {run / needs:.1f} times the baseline's instructions, and computing takes "
+            f"{step.share(step.path_us('compute'))}.",
+            suggestion="Compute each value once, on one rank, and take divisions and repeated work out of the loops.",
+            cost_us=cost,
+        )
+    return None
