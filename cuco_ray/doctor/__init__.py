@@ -79,5 +79,5 @@ def _readiness(hardware: list[Hardware], *, cluster: bool) -> str:
         where = "the cluster" if cluster else "this machine's GPUs"
         return f"Ready: runs use {where}, with measured times."
     if cluster:
-        return "Ready: the cluster has no GPU, so runs need --backend sim, and have modelled times."
+        return "Ready: the cluster has no GPU now, so runs need --backend sim, and have modelled times."
     return "Ready: runs use the simulator, with modelled times."

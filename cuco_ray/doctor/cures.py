@@ -6,7 +6,7 @@ NETWORK = (
     "The nodes must reach each other on TCP's ephemeral ports. Name the interface with NCCL_SOCKET_IFNAME in "
     "cluster.nccl_env, and check the firewall."
 )
-BUSY = "Another job holds these GPUs or their memory: see `ray status` and `nvidia-smi`, and try again when it is over."
+BUSY = "Another job may hold these GPUs, or their nodes are still starting: see `ray status` and `nvidia-smi`."
 
 _BY_SYMPTOM = {
     r"/dev/shm": "Give /dev/shm at least 1 GiB: `docker run --shm-size=16g`, or a memory volume on Kubernetes.",

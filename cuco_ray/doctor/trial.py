@@ -65,7 +65,8 @@ class Trial:
         try:
             found = (await asyncio.wait_for(self._pool.hardware(), START_SECONDS))[0]
         except (CucoError, TimeoutError) as error:
-            problem = str(error) or f"The ranks did not start within {START_SECONDS:g} s."
+            late = "The cluster did not provide the nodes" if self._pool.waiting else "The ranks did not start"
+            problem = str(error) or f"{late} within {START_SECONDS:g} s."
             silent = not isinstance(error, CucoError) and self._nodes > 1
             cure = cures.for_message(problem, cures.NETWORK if silent else probe.cure)
             self._say(Check(name=probe.name, status="failed", detail=problem, cure=cure))

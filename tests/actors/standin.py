@@ -35,6 +35,7 @@ class StandIn:
     log: str | None = None  # a file that gets a line of JSON for each build and verdict
     groups: int = 1  # no evaluator is ready before so many have logged their start
     full_disk: bool = False  # only the seeds can be built
+    hardware: dict = field(default_factory=dict)  # further facts of it
 
     @contextlib.contextmanager
     def installed(self):
@@ -101,7 +102,7 @@ class Evaluator:
             ranks=self.job.ranks,
             sms=32,
             lsa_team_size=self.job.ranks,
-        )
+        ).model_copy(update=self.options.hardware)
         return self.hardware
 
     def judge(self, build, depth="quick", to_beat=None):

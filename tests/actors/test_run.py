@@ -86,6 +86,15 @@ def trials(out):
         return list(run.trials())
 
 
+def test_a_run_says_which_paths_it_leaves_out(tmp_path):
+    hardware = {"timing": "measured", "gin": "native", "left_out": {"gin": "It hangs."}}
+    with folder.read(optimize(tmp_path / "run", StandIn(hardware=hardware), candidates=1).out) as run:
+        assert [text for _, text in run.events() if text.startswith("Left out")] == [
+            "Left out, since it does not work here: gin. It hangs.",
+            "Left out, since NCCL finds no NVLink switch that sums: multimem.",
+        ]
+
+
 def test_a_search_with_an_llm_writes_every_file_and_reports_the_fresh_figure(tmp_path, monkeypatch):
     out, seen = tmp_path / "a run", []
     monkeypatch.setenv("OPENAI_API_KEY", "very-secret-key")

@@ -27,6 +27,8 @@ HANGS = {"when": {"step": 3}, "reports": "hang"}
 class LocalPool:
     """One group in this process. `faults` says how the kernels behave whose source has a word."""
 
+    waiting = False
+
     def __init__(self, nodes, faults):
         self._nodes, self._faults, self._evaluator = nodes, faults, None
 
