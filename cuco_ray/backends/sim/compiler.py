@@ -37,8 +37,8 @@ _GAP = re.compile(
 )
 
 
-def compile_kernel(job: Job, source: str, arch: str = DEFAULT_ARCH) -> Build | Verdict:
-    """Device code takes the branches that it would take on a GPU of `arch`."""
+def compile_kernel(job: Job, source: str, arch: str = DEFAULT_ARCH, *, guard_locals: bool = False) -> Build | Verdict:
+    """Device code takes the branches that it would take on a GPU of `arch`. Guards take half as long again to build."""
     tools, files = toolchain.prepare(), {**headers.included(source, job), "kernel.cu": source}
     host_macros, device_macros = _macros(arch)
     device = _preprocess(job, tools, files, [*host_macros, *device_macros])
@@ -57,13 +57,16 @@ def compile_kernel(job: Job, source: str, arch: str = DEFAULT_ARCH) -> Build | V
 
     linker = ["--as-needed", "--gc-sections", "--undefined=cuco_sim_first_thread_local"]
     linker += [f"--wrap={name}" for name in toolchain.WRAPPED]
+    guards = ["-fsanitize=object-size"] if guard_locals else []
     commands = [
-        [tools.compiler, *toolchain.KERNEL_FLAGS, "-fmax-errors=20", "-c", "kernel.ii"],
+        [tools.compiler, *toolchain.KERNEL_FLAGS, *guards, "-fmax-errors=20", "-c", "kernel.ii"],
         # Linking apart keeps ThreadSanitizer's library out. What nothing reaches is dropped, with its imports.
         [tools.compiler, "-shared", "kernel.o", "-Wl," + ",".join(linker), "-o", building.PRODUCT],
     ]
     files = {"kernel.cu": source, "kernel.ii": _rewritten(text)}
-    compiled = building.compile_cached(job, "sim", commands[1], files=files, commands=commands, read=tools.folders)
+    compiled = building.compile_cached(
+        job, "sim", [*commands[1], *guards], files=files, commands=commands, read=tools.folders
+    )
     if isinstance(compiled, Verdict):
         return compiled
     if compiled.binary is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import age, branches, pauses
 from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
-from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
+from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Run, Setup
 from cuco_ray.backends.sim.ladder import with_sim_shape
 from cuco_ray.backends.sim.machine import ARCH, GPU_SMS, Machine, simulated_ranks
 from cuco_ray.backends.sim.profiler import Profiler
@@ -37,7 +37,7 @@ class SimEvaluator:
         if refusal := _refusal(job, self._machine):
             raise InputError(refusal)
         self._baseline_us: dict[str, float] = {}
-        self._fully_checked: dict[str, Verdict] = {}  # by source hash
+        self._fully_checked: dict[str, tuple[Verdict, list[Run]]] = {}  # by source hash
         self._setup: Setup
 
     def arch(self) -> str:
@@ -61,7 +61,16 @@ class SimEvaluator:
 
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
         facts = {"timing": self._hardware.timing, "topology": self._hardware.topology}
-        return self._judge(build, depth).model_copy(update=facts)
+        try:
+            known = self._fully_checked.get(build.source_hash) if depth != "quick" else None
+            verdict, runs = known or self._judge(build, depth)
+            if depth != "quick":
+                self._fully_checked[build.source_hash] = verdict, runs
+            if depth == "final":
+                _check_locals(self._setup, build.source, ARCH, runs)
+        except Failed as failed:
+            verdict = _verdict(failed.finding, "check")
+        return verdict.model_copy(update=facts)
 
     def profile(self, build: Build | None, verdict: Verdict | None) -> tuple[Profile, Trace]:
         """A single step is cheap, so it runs at the shape that was asked for if the simulator can hold that."""
@@ -87,17 +96,12 @@ class SimEvaluator:
     def close(self) -> None:
         """No process outlives a call."""
 
-    def _judge(self, build: Build, depth: Depth) -> Verdict:
-        if depth != "quick" and build.source_hash in self._fully_checked:
-            return self._fully_checked[build.source_hash]
+    def _judge(self, build: Build, depth: Depth) -> tuple[Verdict, list[Run]]:
         setup = self._setup
         inspection = Inspection(setup, build, self._job.sim.seconds)
-        try:
-            profile = self._profiler.of(inspection)[0]
-            microseconds = self._times(inspection)
-            carry_out(inspection, depth)
-        except Failed as failed:
-            return _verdict(failed.finding, "check")
+        profile = self._profiler.of(inspection)[0]
+        microseconds = self._times(inspection)
+        carry_out(inspection, depth)
         if replaced := [name for name in self._job.shapes if name not in setup.small]:
             inspection.note(f"shape sim is timed in place of {', '.join(replaced)}")
         if unrun := [name for name in setup.listed if name not in setup.small]:
@@ -111,9 +115,7 @@ class SimEvaluator:
             covered=tuple(key for key in inspection.steps if key[0] in setup.small),
             **combined([self._time(shape, own) for shape, own in microseconds.items()]),
         )
-        if depth != "quick":
-            self._fully_checked[build.source_hash] = verdict
-        return verdict
+        return verdict, inspection.cheap_runs()
 
     def _times(self, inspection: Inspection) -> dict[str, float]:
         ranks, sms = self._machine.ranks, self._machine.sms
@@ -163,6 +165,8 @@ def _race_check(job: Job, machine: Machine, arch: str, source: str, depth: Depth
     inspection = Inspection(setup, build, job.sim.screen_seconds if depth == "quick" else job.sim.seconds)
     try:
         carry_out(inspection, depth)
+        if depth == "final":
+            _check_locals(setup, source, arch, inspection.cheap_runs())
     except Failed as failed:
         return _verdict(failed.finding, "simulate")
     return Verdict(status="ok", stage="simulate", verified=depth != "quick", checks=_checks(inspection))
@@ -219,6 +223,18 @@ def carry_out(inspection: Inspection, depth: Depth) -> None:
         ]
         how = inspection.mode(job.sim.long_run_seconds)
         inspection.require(inspection.run(check.shape, ranks, steps, how, inspection.fewest_sms(ranks)))
+
+
+def _check_locals(setup: Setup, source: str, arch: str, runs: list[Run]) -> None:
+    """An index beyond a thread's own array shows only in a second build, which is too dear for every champion."""
+    build = compile_kernel(setup.job, source, arch, guard_locals=True)
+    if isinstance(build, Verdict):
+        raise Failed(Finding("machine" if build.retry else "unchecked", build.message))
+    inspection = Inspection(setup, build, setup.job.sim.seconds)
+    for shape, ranks, sms in runs:
+        result = inspection.attempt(shape, ranks, plan.opening(), sms)
+        if result.finding and result.finding.cause == "out of bounds":
+            inspection.require(result)
 
 
 def _with_real_sms(inspection: Inspection, ranks: int, sms: int) -> None:

@@ -25,6 +25,8 @@ FEWEST_SMS = 2
 # A GPU rounds otherwise, and its own judge knows.
 _ROUNDING = ("imprecise", "ranks differ", "not deterministic", "not batch invariant")
 
+Run = tuple[str, int, int]  # a shape, ranks and SMs
+
 
 class Failed(Exception):
     def __init__(self, finding: Finding) -> None:
@@ -117,7 +119,7 @@ class Inspection:
         return result
 
     def new_points(self) -> dict[tuple[str, int], dict[tuple[int, int], Point]]:
-        """Less those whose lines an earlier shape has reached on as many ranks, as another instance of a template does."""
+        """Less those whose lines an earlier shape has reached on as many ranks, as in a template."""
         sites = sorted({site for reached in self.points.values() for _, site in reached})
         chains = inlined_at(self.job, self.build, sites)
         seen, found = set[object](), {}
@@ -127,6 +129,13 @@ class Inspection:
                 found[shape, ranks] = new
             seen.update(places.values())
         return found
+
+    def cheap_runs(self) -> list[Run]:
+        """Where the kernel has passed, with steps that take little work."""
+        cheap = [
+            key for key, work in self.step_work.items() if key[0] == "sim" or work < self.job.sim.probe_seconds / 4
+        ]
+        return [(shape, ranks, self.usual_sms(ranks)) for shape, ranks in cheap]
 
     def usual_sms(self, ranks: int) -> int:
         return self._sms.get(ranks, min(self.job.sim.sms, self.setup.home.sms))

@@ -127,3 +127,15 @@ def test_a_kernel_that_ties_up_its_host_is_stopped(simulator, statement, cause, 
     verdict = judge.judge(build)
     assert (verdict.status, verdict.cause) == ("rejected", cause), verdict.message
     assert words in verdict.message
+
+
+@pytest.mark.parametrize(("count", "cause"), [(8, ""), (9, "out of bounds")])
+def test_the_final_check_sees_an_index_beyond_a_threads_own_array(simulator, count, cause):
+    fill = f"""
+        float own[2][4];
+        for (int i = 0; i < {count} + s.n / 1000; ++i) own[0][i] = s.x.as<float>()[i];
+        tile[threadIdx.x] = own[1][s.rank];
+    """
+    verdict = simulator.judge(simulator.blank(device=fill), "final", n=20, sim={"long_run_seconds": 0})
+    assert verdict.cause == cause, verdict.message
+    assert not cause or "own[0][i] =" in verdict.message
