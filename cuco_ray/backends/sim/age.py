@@ -21,7 +21,7 @@ _CURE = (
 
 def check(inspection: Inspection) -> None:
     """At the small shape, at both ends of its ranges, and at shapes that reach other synchronising code."""
-    reports, limit = [], inspection.work + 2 * inspection.job.sim.probe_seconds
+    reports, limit = [], inspection.work + 2 * inspection.probe_seconds
     for shape, ranks in inspection.new_points():
         if ranks == inspection.setup.home.ranks and (shape in inspection.timed or inspection.work < limit):
             ranged = any(isinstance(size, Range) for size in inspection.job.workload.shapes[shape].values())
@@ -38,7 +38,7 @@ def check(inspection: Inspection) -> None:
 
 def _age(inspection: Inspection, shape: str, edge: int) -> wire.Report:
     job, ranks = inspection.job, inspection.setup.home.ranks
-    if inspection.step_work[shape, ranks] * _FEWEST_STEPS > (seconds := max(_BUDGET * job.sim.probe_seconds, 2)):
+    if inspection.step_work[shape, ranks] * _FEWEST_STEPS > (seconds := max(_BUDGET * inspection.probe_seconds, 2)):
         return wire.Report()
     sms = inspection.fewest_sms(ranks) if shape == "sim" else None
     edges = [value for group in inspection.constants for value in group if 50 < value < 1 << 62 and value & (value - 1)]
@@ -50,7 +50,7 @@ def _age(inspection: Inspection, shape: str, edge: int) -> wire.Report:
         how = inspection.mode(seconds, ageing)
         return inspection.run(shape, ranks, [*steps, *more], how, sms)
 
-    hasty = wire.Ageing(job.sim.lifetime_steps, edges)
+    hasty = wire.Ageing(job.sim.lifetime_steps, tuple(edges))
     result = run(hasty)
     if not result.finding and not result.report.turnovers:
         return result.report

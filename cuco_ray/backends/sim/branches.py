@@ -46,7 +46,7 @@ def check(inspection: Inspection, other_ranks: list[int], real_sms: int) -> None
     search = _Search(inspection)
     for name in timed:
         search.cover(name, setup.home.ranks, real_sms)
-    limit = inspection.work + _BUDGET * job.sim.probe_seconds
+    limit = inspection.work + _BUDGET * inspection.probe_seconds
     others = [(name, setup.home.ranks) for name in large if name not in timed]
     for name, ranks in [*others, *((name, ranks) for ranks in other_ranks for name in timed)]:
         if inspection.work < limit:
@@ -73,7 +73,7 @@ class _Search:
         ladder = self._ladder(name, ranks)
         miniature = self._miniature(ladder)
         self._run(ladder, miniature, timed=timed)
-        usual, limit = inspection.usual_sms(ranks), inspection.work + inspection.job.sim.probe_seconds
+        usual, limit = inspection.usual_sms(ranks), inspection.work + inspection.probe_seconds
         for dims in self._past_thresholds(ladder, miniature) if timed or ladder.ranges else ():
             if inspection.work < limit and self._is_cheap(ladder, dims):
                 self._run(ladder, dims, timed=False)
@@ -112,10 +112,10 @@ class _Search:
 
     def _is_cheap(self, ladder: Ladder, dims: Dims, budget: float = _BUDGET) -> bool:
         """Supposing that work grows with the bytes."""
-        job, miniature = self._inspection.job, self._miniature(ladder)
+        miniature = self._miniature(ladder)
         step_work = self._inspection.step_work.get((self._setup.shape_of(miniature), ladder.ranks), 0)
         seconds = 2 * step_work * ladder.bytes(dims) / max(ladder.bytes(miniature), 1)
-        return ladder.bytes(dims) <= _SPARE_BYTES and seconds <= budget * job.sim.probe_seconds
+        return ladder.bytes(dims) <= _SPARE_BYTES and seconds <= budget * self._inspection.probe_seconds
 
     def _confirm(self, ladder: Ladder, scout: Scout, timed: bool) -> bool:
         """Sees to it that what the ladder's top reaches has run. False if it cannot be scouted."""
@@ -128,7 +128,7 @@ class _Search:
         # The kernel's own code that synchronises or touches a peer must run. The rest runs if that is cheap.
         for wanted in filter(None, dict.fromkeys([shared | blocks, shared])):
             must = timed and wanted == shared and self._has_own(shared)
-            dims = self._shrink(ladder, scout, wanted, math.inf if must else _BUDGET * inspection.job.sim.probe_seconds)
+            dims = self._shrink(ladder, scout, wanted, math.inf if must else _BUDGET * inspection.probe_seconds)
             budget = _SPARE_RUN / 2 if timed and wanted == shared else _BUDGET
             affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims, budget)
             if affordable and self._run(
@@ -139,13 +139,13 @@ class _Search:
                     inspection.note(f"not run: {self._lines(unrun)}, which {ladder.name} reaches on inputs of zero")
                 return True
         if shared:
-            what = (
-                f"{self._lines(shared)}, which the shape {ladder.name} reaches and no shape that is small enough does"
-            )
+            what = f"{self._lines(shared)}, which the shape {ladder.name} reaches"
             cure = "Let a smaller shape take the same path: lower the threshold, or set it on one dimension alone."
             if timed and self._has_own(shared):
-                raise Failed(Finding("unchecked", f"The simulator cannot check {what}. {cure}"))
-            inspection.note(f"not run on the simulator: {what}")
+                raise Failed(
+                    Finding("unchecked", f"The simulator cannot check {what}, at any size that it can run. {cure}")
+                )
+            inspection.note(f"too dear to run on the simulator: {what}")
         return True
 
     def _has_own(self, sites: frozenset[int]) -> bool:
@@ -162,7 +162,7 @@ class _Search:
     def _run(self, ladder: Ladder, dims: Dims, *, timed: bool, sms: int | None = None, must: bool = False) -> bool:
         """Whether it ran. A kernel may count on what holds for its listed shapes, so a failure must survive growth."""
         inspection, ranks, failures = self._inspection, ladder.ranks, []
-        probe, left = inspection.job.sim.probe_seconds, self._limit - inspection.work
+        probe, left = inspection.probe_seconds, self._limit - inspection.work
         seconds = max(left, probe * _SPARE_RUN) if must else min(left, probe * _SPARE_RUN)
         how = wire.Mode(max(seconds, 1) * 1e9)
         for sizes in self._growing(ladder, dims):
@@ -241,10 +241,15 @@ class _Search:
             return reached is not None and wanted <= reached.blocks | reached.shared
 
         dims, miniature = ladder.top, self._miniature(ladder)
-        if reaches(miniature):
-            return miniature
+        # Small shapes are scouted soonest, so all dimensions grow together first.
+        for rung in ladder.rungs[ladder.rungs.index(miniature) :]:
+            if ladder.bytes(rung) > max(_SPARE_BYTES / 4, ladder.bytes(miniature)) or self._inspection.work > limit:
+                break
+            if reaches(rung):
+                dims = rung
+                break
         for dim in sorted(dims, key=lambda dim: -dims[dim] / max(miniature[dim], 1)):
-            sizes = sorted({rung[dim] for rung in ladder.rungs if rung[dim] >= miniature[dim]})
+            sizes = sorted({rung[dim] for rung in ladder.rungs if miniature[dim] <= rung[dim] <= dims[dim]})
             low, high = 0, len(sizes) - 1
             while (
                 low < high and self._inspection.work < limit

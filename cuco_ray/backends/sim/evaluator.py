@@ -6,7 +6,7 @@ from dataclasses import replace
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import age, branches, pauses
 from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
-from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Run, Setup
+from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
 from cuco_ray.backends.sim.ladder import with_sim_shape
 from cuco_ray.backends.sim.machine import ARCH, GPU_SMS, Machine, simulated_ranks
 from cuco_ray.backends.sim.profiler import Profiler
@@ -24,6 +24,8 @@ from cuco_ray.wording import count
 
 _REST_EVERY = 20  # steps of the long run; at a rest the runtime drops its history, and may stop
 _FEWEST_SIZES, _MOST_SIZES = 24, 128
+_CHEAP_STEP = 0.005  # seconds of work
+_DEAR_SHARE = 0.25  # below it, the further rank counts and most of the SMs wait for the final check
 # Beside a GPU, these show a limit of the simulator at least as often as a fault of the kernel.
 _DOUBTFUL = ("crash", "contract", "compile error")
 
@@ -37,7 +39,6 @@ class SimEvaluator:
         if refusal := _refusal(job, self._machine):
             raise InputError(refusal)
         self._baseline_us: dict[str, float] = {}
-        self._fully_checked: dict[str, tuple[Verdict, list[Run]]] = {}  # by source hash
         self._setup: Setup
 
     def arch(self) -> str:
@@ -62,12 +63,7 @@ class SimEvaluator:
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
         facts = {"timing": self._hardware.timing, "topology": self._hardware.topology}
         try:
-            known = self._fully_checked.get(build.source_hash) if depth != "quick" else None
-            verdict, runs = known or self._judge(build, depth)
-            if depth != "quick":
-                self._fully_checked[build.source_hash] = verdict, runs
-            if depth == "final":
-                _check_locals(self._setup, build.source, ARCH, runs)
+            verdict = self._judge(build, depth)
         except Failed as failed:
             verdict = _verdict(failed.finding, "check")
         return verdict.model_copy(update=facts)
@@ -96,17 +92,17 @@ class SimEvaluator:
     def close(self) -> None:
         """No process outlives a call."""
 
-    def _judge(self, build: Build, depth: Depth) -> tuple[Verdict, list[Run]]:
+    def _judge(self, build: Build, depth: Depth) -> Verdict:
         setup = self._setup
         inspection = Inspection(setup, build, self._job.sim.seconds)
         profile = self._profiler.of(inspection)[0]
         microseconds = self._times(inspection)
-        carry_out(inspection, depth)
+        carry_out(inspection, depth, ARCH)
         if replaced := [name for name in self._job.shapes if name not in setup.small]:
             inspection.note(f"shape sim is timed in place of {', '.join(replaced)}")
         if unrun := [name for name in setup.listed if name not in setup.small]:
             inspection.note(f"left out: {', '.join(unrun)}; the simulator runs shapes of up to twice the bytes of sim")
-        verdict = Verdict(
+        return Verdict(
             status="ok",
             stage="time",
             verified=depth != "quick",
@@ -115,7 +111,6 @@ class SimEvaluator:
             covered=tuple(key for key in inspection.steps if key[0] in setup.small),
             **combined([self._time(shape, own) for shape, own in microseconds.items()]),
         )
-        return verdict, inspection.cheap_runs()
 
     def _times(self, inspection: Inspection) -> dict[str, float]:
         ranks, sms = self._machine.ranks, self._machine.sms
@@ -164,9 +159,7 @@ def _race_check(job: Job, machine: Machine, arch: str, source: str, depth: Depth
     setup = Setup(job, machine, baseline if isinstance(baseline, Build) else None)
     inspection = Inspection(setup, build, job.sim.screen_seconds if depth == "quick" else job.sim.seconds)
     try:
-        carry_out(inspection, depth)
-        if depth == "final":
-            _check_locals(setup, source, arch, inspection.cheap_runs())
+        carry_out(inspection, depth, arch)
     except Failed as failed:
         return _verdict(failed.finding, "simulate")
     return Verdict(status="ok", stage="simulate", verified=depth != "quick", checks=_checks(inspection))
@@ -183,17 +176,20 @@ def _is_the_baselines(message: str, job: Job, source: str) -> bool:
     return bool(quoted) and min(quoted, key=lambda line: (message.index(line[:100]), -len(line))) in theirs
 
 
-def carry_out(inspection: Inspection, depth: Depth) -> None:
+def carry_out(inspection: Inspection, depth: Depth, arch: str) -> None:
     setup, job = inspection.setup, inspection.job
     ranks, timed = setup.home.ranks, _timed(setup)
     if depth == "quick" and not setup.beside_gpu:
         return  # the timed runs were the quick check
     first = inspection.require(inspection.run(timed[0], ranks, plan.quick(ranks)))
     inspection.timed.update(timed)
-    affordable = int(job.sim.probe_seconds * 1e9 * first.steps / max(first.report.work, 1))
+    # A search has many champions and few finalists. Where steps are dear, a champion gets fewer of the optional ones.
+    share = 1 if depth == "final" else min(_CHEAP_STEP * 1e9 * first.steps / max(first.report.work, 1), 1)
+    inspection.probe_seconds *= share
+    affordable = int(inspection.probe_seconds * 1e9 * first.steps / max(first.report.work, 1))
     shapes = setup.listed
     others = {repr(shapes[name]): name for name in setup.small if all(shapes[name] != shapes[t] for t in timed)}
-    other_ranks = _other_ranks(setup)
+    other_ranks = _other_ranks(setup) if share > _DEAR_SHARE else sorted(_other_ranks(setup))[:1]
     reach = plan.Reach(
         ranks,
         timed,
@@ -210,7 +206,8 @@ def carry_out(inspection: Inspection, depth: Depth) -> None:
         return
 
     real_sms = setup.home.sms if setup.beside_gpu or job.sms else GPU_SMS
-    _with_real_sms(inspection, min([ranks, *(count for count in other_ranks if count > 1)]), real_sms)
+    fewest_ranks = min([ranks, *(count for count in other_ranks if count > 1)])
+    _with_real_sms(inspection, fewest_ranks, real_sms if share > _DEAR_SHARE else min(real_sms, GPU_SMS // 4))
     branches.check(inspection, other_ranks, real_sms)
     pauses.check(inspection)
     for check in (check for check in checks if (last := check.steps[-1].draw).sizes and not last.values.value):
@@ -221,18 +218,23 @@ def carry_out(inspection: Inspection, depth: Depth) -> None:
             Cued(**vars(step), optional=number >= 2, aligned=number % _REST_EVERY == 2)
             for number, step in enumerate(check.steps)
         ]
-        how = inspection.mode(job.sim.long_run_seconds)
+        how = inspection.mode(job.sim.long_run_seconds * max(share, _DEAR_SHARE))
         inspection.require(inspection.run(check.shape, ranks, steps, how, inspection.fewest_sms(ranks)))
+    if depth == "final":
+        _check_locals(inspection, arch)
 
 
-def _check_locals(setup: Setup, source: str, arch: str, runs: list[Run]) -> None:
+def _check_locals(passed: Inspection, arch: str) -> None:
     """An index beyond a thread's own array shows only in a second build, which is too dear for every champion."""
-    build = compile_kernel(setup.job, source, arch, guard_locals=True)
+    setup = passed.setup
+    build = compile_kernel(setup.job, passed.build.source, arch, guard_locals=True)
     if isinstance(build, Verdict):
         raise Failed(Finding("machine" if build.retry else "unchecked", build.message))
     inspection = Inspection(setup, build, setup.job.sim.seconds)
-    for shape, ranks, sms in runs:
-        result = inspection.attempt(shape, ranks, plan.opening(), sms)
+    for shape, ranks in (
+        key for key, work in passed.step_work.items() if key[0] == "sim" or work < passed.probe_seconds / 4
+    ):
+        result = inspection.attempt(shape, ranks, plan.opening(), passed.usual_sms(ranks))
         if result.finding and result.finding.cause == "out of bounds":
             inspection.require(result)
 

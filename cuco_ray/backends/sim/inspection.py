@@ -25,7 +25,8 @@ FEWEST_SMS = 2
 # A GPU rounds otherwise, and its own judge knows.
 _ROUNDING = ("imprecise", "ranks differ", "not deterministic", "not batch invariant")
 
-Run = tuple[str, int, int]  # a shape, ranks and SMs
+Steps = tuple[Step, ...]
+_Loaded = tuple[str, bytes]  # a build's source and binary
 
 
 class Failed(Exception):
@@ -42,6 +43,7 @@ class Setup:
         self.listed = job.workload.shapes
         size = job.workload.bytes_per_rank("sim", home.ranks)
         self.small = [name for name in self.listed if job.workload.bytes_per_rank(name, home.ranks) <= 2 * size]
+        self.result = lru_cache(128)(self._result)  # the final check repeats much of the full one
         self.simulation = lru_cache(48)(self._simulation)
 
     def shape_of(self, dims: Mapping[str, int | Range]) -> str:
@@ -58,6 +60,12 @@ class Setup:
         """With the home machine's nodes if they divide the ranks, else with one."""
         nodes = self.home.ranks // self.home.team_size
         return replace(self.home, ranks=ranks, team_size=ranks if ranks % nodes else ranks // nodes, sms=sms)
+
+    def _result(self, simulation: Simulation, build: _Loaded, machine: Machine, steps: Steps, how: wire.Mode) -> Result:
+        result = simulation.run(Build(*build), machine, steps, how, _ROUNDING if self.beside_gpu else ())
+        if result.finding and result.finding.cause == "machine":
+            raise Failed(result.finding)
+        return result
 
     def _simulation(self, shape: str, ranks: int, draws: tuple[Draw, ...], of_protocol: bool) -> Simulation:
         size = self.job.workload.bytes_per_rank
@@ -91,6 +99,7 @@ class Inspection:
         self.steps = Counter[tuple[str, int]]()  # by shape and ranks
         self.blocks, self.shared_sites = set[int](), set[int]()
         self.points = defaultdict[tuple[str, int], dict[tuple[int, int], Point]](dict)  # then by rank and site
+        self.probe_seconds = setup.job.sim.probe_seconds
         self.work = 0.0  # in nominal seconds
         self.step_work: dict[tuple[str, int], float] = {}  # by shape and ranks
         self.timed = {"sim"}  # the shapes that stand for what is timed, whose checks no budget cuts out
@@ -130,13 +139,6 @@ class Inspection:
             seen.update(places.values())
         return found
 
-    def cheap_runs(self) -> list[Run]:
-        """Where the kernel has passed, with steps that take little work."""
-        cheap = [
-            key for key, work in self.step_work.items() if key[0] == "sim" or work < self.job.sim.probe_seconds / 4
-        ]
-        return [(shape, ranks, self.usual_sms(ranks)) for shape, ranks in cheap]
-
     def usual_sms(self, ranks: int) -> int:
         return self._sms.get(ranks, min(self.job.sim.sms, self.setup.home.sms))
 
@@ -170,13 +172,13 @@ class Inspection:
     def attempt(self, shape: str, ranks: int, steps: Sequence[Step], sms: int, how: wire.Mode | None = None) -> Result:
         """On just so many SMs. It raises nothing for a finding."""
         setup, how = self.setup, how or self.mode()
-        if (key := (shape, ranks, tuple(steps), sms, repr(how))) in self._results:
+        if (key := (shape, ranks, tuple(steps), sms, how)) in self._results:
             return self._results[key]
         simulation = setup.simulation(shape, ranks, tuple(plan.draws_of(steps)), isinstance(steps[-1], Cued))
         if simulation.lacks_baseline and not self._goes_without_baseline(simulation, shape, steps):
             return Result(wire.Report(), None, ())
-        ignored = _ROUNDING if setup.beside_gpu else ()
-        result = self._results[key] = simulation.run(self.build, setup.machine(ranks, sms), steps, how, ignored)
+        build = self.build.source, self.build.binary
+        result = self._results[key] = setup.result(simulation, build, setup.machine(ranks, sms), tuple(steps), how)
         self.work += result.report.work / 1e9
         if not result.finding:
             self._record(shape, ranks, result)

@@ -28,7 +28,7 @@ def check(inspection: Inspection) -> None:
     job, home = inspection.job, inspection.setup.home
     reached, paused = inspection.new_points(), set[tuple[int, int, int]]()
     # What is left for every rank's turn at every point, and for the rounds after that.
-    for_turns, for_more = _BUDGET * job.sim.probe_seconds, job.sim.probe_seconds
+    for_turns, for_more = _BUDGET * inspection.probe_seconds, inspection.probe_seconds
     for (shape, ranks), points in sorted(reached.items(), key=lambda item: item[0][1] != home.ranks):
         step_work, sites = inspection.step_work[shape, ranks], {site for _, site in points}
         required = ranks == home.ranks and shape in inspection.timed and len(sites) * step_work < job.sim.seconds / 6
@@ -54,7 +54,7 @@ def between_sizes(inspection: Inspection, sweep: plan.Check) -> None:
         Cued(step.draw, Disturbance.PAUSED, at // _GROUP % sweep.ranks, optional=at >= _GROUP, aligned=at % _GROUP == 0)
         for at, step in enumerate(sweep.steps[opening:])
     ]
-    how = inspection.mode(inspection.job.sim.probe_seconds)
+    how = inspection.mode(inspection.probe_seconds)
     inspection.require(inspection.run(sweep.shape, sweep.ranks, [*sweep.steps[:opening], *steps], how))
 
 

@@ -4,6 +4,7 @@ Times are in microseconds, and rates per microsecond. A site is an address in th
 """
 
 import dataclasses
+import itertools
 import typing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -91,7 +92,7 @@ class Cue:
 @dataclass(frozen=True)
 class Ageing:
     horizon: int = 0  # in steps
-    edges: list[int] = field(default_factory=list)  # values at which a counter may turn over, besides powers of two
+    edges: Sequence[int] = ()  # values at which a counter may turn over, besides powers of two
     every_bit: bool = False  # no jump passes a power of two
     until: int = 0  # if given, the ageing steps end at this age
 
@@ -203,10 +204,10 @@ def encode(plan: Plan) -> str:
         if isinstance(value, str | int | float):
             yield int(value) if isinstance(value, bool) else value
             return
-        if isinstance(value, list | dict):
+        if isinstance(value, list | tuple | dict):
             yield len(value)
         parts = vars(value).values() if dataclasses.is_dataclass(value) else value
-        for part in parts.items() if isinstance(parts, dict) else parts:
+        for part in itertools.chain(*parts.items()) if isinstance(parts, dict) else parts:
             yield from words(part)
 
     return " ".join(map(str, words(plan)))
