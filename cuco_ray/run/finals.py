@@ -76,7 +76,8 @@ def _interval(verdict: Verdict) -> tuple[float, float]:
 
 
 def _may_tie(trial: Trial, leader: Trial, final: Verdict) -> bool:
-    return _interval(trial.verdict)[1] >= min(_interval(leader.verdict)[0], _interval(final)[0])
+    """Not if both have one time with no noise, as modelled ones do: measuring again would change nothing."""
+    return _interval(trial.verdict)[1] > min(_interval(leader.verdict)[0], _interval(final)[0])
 
 
 def _why_not(trial: Trial, final: Verdict) -> str:

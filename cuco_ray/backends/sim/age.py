@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.inspection import Inspection
+from cuco_ray.backends.sim.lines import Line, nearest_own_lines
 from cuco_ray.backends.sim.simulation import Cued, Result
 from cuco_ray.judge import plan
 from cuco_ray.judge.plan import LARGEST, SMALLEST, Disturbance, Draw
@@ -20,10 +21,14 @@ _CURE = (
 
 
 def check(inspection: Inspection) -> None:
-    """At the small shape, at both ends of its ranges, and at shapes that reach other synchronising code."""
-    reports, limit = [], inspection.work + 2 * inspection.probe_seconds
-    for shape, ranks in inspection.new_points():
-        if ranks == inspection.setup.home.ranks and (shape in inspection.timed or inspection.work < limit):
+    """At the small shape, at both ends of its ranges, and at shapes that synchronise from other lines of the kernel."""
+    reports, seen, limit = [], set[Line](), inspection.work + 2 * inspection.probe_seconds
+    for (shape, ranks), points in inspection.new_points().items():
+        if ranks != inspection.setup.home.ranks:
+            continue
+        lines = nearest_own_lines(inspection.job, inspection.build, {site for _, site in points})
+        if shape in inspection.timed or (lines - seen and inspection.work < limit):
+            seen |= lines
             ranged = any(isinstance(size, Range) for size in inspection.job.workload.shapes[shape].values())
             reports += [_age(inspection, shape, edge) for edge in ((LARGEST, SMALLEST) if ranged else (LARGEST,))]
     if not all(report.aged for report in reports):
@@ -38,8 +43,9 @@ def check(inspection: Inspection) -> None:
 
 def _age(inspection: Inspection, shape: str, edge: int) -> wire.Report:
     job, ranks = inspection.job, inspection.setup.home.ranks
-    if inspection.step_work[shape, ranks] * _FEWEST_STEPS > (seconds := max(_BUDGET * inspection.probe_seconds, 2)):
+    if inspection.step_work[shape, ranks] * _FEWEST_STEPS > max(_BUDGET * inspection.probe_seconds, 2):
         return wire.Report()
+    seconds = max(_BUDGET * job.sim.probe_seconds, 2)  # the same at each depth, so that the final check has the result
     sms = inspection.fewest_sms(ranks) if shape == "sim" else None
     edges = [value for group in inspection.constants for value in group if 50 < value < 1 << 62 and value & (value - 1)]
     # A wait that ends too early shows only if the other side is late.

@@ -12,11 +12,9 @@ from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection
 from cuco_ray.backends.sim.ladder import MINIATURE_BYTES, Dims, Ladder
 from cuco_ray.backends.sim.lines import nearest_own_lines, own_sites
-from cuco_ray.backends.sim.session import simulate
 from cuco_ray.backends.sim.simulation import UNCHECKED
 from cuco_ray.errors import InputError
 from cuco_ray.judge import plan
-from cuco_ray.judge.cases import Case
 from cuco_ray.judge.finding import Finding
 
 _SPARE_BYTES = 8 << 20  # the most for a shape that need not be run
@@ -39,35 +37,38 @@ class Reached:
     shared: frozenset[int] = frozenset()  # sites that synchronise or touch a peer, or that the simulator cannot run
 
 
-def check(inspection: Inspection, other_ranks: list[int], real_sms: int) -> None:
-    setup, job = inspection.setup, inspection.job
-    large = [name for name in setup.listed if name not in setup.small]
-    timed = [name for name in job.shapes if name in large] or [name for name in large if name == "default"]
-    search = _Search(inspection)
-    for name in timed:
-        search.cover(name, setup.home.ranks, real_sms)
-    limit = inspection.work + _BUDGET * inspection.probe_seconds
-    others = [(name, setup.home.ranks) for name in large if name not in timed]
-    for name, ranks in [*others, *((name, ranks) for ranks in other_ranks for name in timed)]:
-        if inspection.work < limit:
-            search.cover(name, ranks)
-    if search.followed:
-        shapes = "; ".join(list(search.stand_ins)[:4]) + ("; and more" if len(search.stand_ins) > 4 else "")
-        inspection.note(f"the branches of {', '.join(search.followed)} ran on the simulator, at {shapes or 'sim'}")
-    if rest := [name for name in large if name not in search.followed]:
-        inspection.note(f"not followed on the simulator, for their size or sim.probe_seconds: {', '.join(rest)}")
-
-
-class _Search:
+class Branches:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection, self._setup = inspection, inspection.setup
         self._scouted: dict[object, Reached | None] = {}
         self._settled = set[int]()  # code that has had its chance, and may depend on the data
         self._limit = inspection.work + inspection.job.sim.seconds / 3
-        self.followed: dict[str, None] = {}
-        self.stand_ins: dict[str, None] = {}
+        self._followed: dict[str, None] = {}
+        self._stand_ins: dict[str, None] = {}
+        self._large = large = [name for name in self._setup.listed if name not in self._setup.small]
+        timed = [name for name in inspection.job.shapes if name in large]
+        self._timed = timed or [name for name in large if name == "default"]
 
-    def cover(self, name: str, ranks: int, real_sms: int | None = None) -> None:
+    def check_timed(self, real_sms: int) -> None:
+        for name in self._timed:
+            self._cover(name, self._setup.home.ranks, real_sms)
+
+    def check_others(self, other_ranks: list[int]) -> None:
+        """The other shapes, and the timed ones at other rank counts, as far as the budget goes."""
+        inspection = self._inspection
+        limit = inspection.work + _BUDGET * inspection.probe_seconds
+        others = [(name, self._setup.home.ranks) for name in self._large if name not in self._timed]
+        for name, ranks in [*others, *((name, ranks) for ranks in other_ranks for name in self._timed)]:
+            if inspection.work < limit:
+                self._cover(name, ranks)
+        if self._followed:
+            stand_ins = list(self._stand_ins)
+            shapes = "; ".join(stand_ins[:4]) + ("; and more" if len(stand_ins) > 4 else "")
+            inspection.note(f"the branches of {', '.join(self._followed)} ran on the simulator, at {shapes or 'sim'}")
+        if rest := [name for name in self._large if name not in self._followed]:
+            inspection.note(f"not followed on the simulator, for their size or sim.probe_seconds: {', '.join(rest)}")
+
+    def _cover(self, name: str, ranks: int, real_sms: int | None = None) -> None:
         """`real_sms` is given for a timed shape, whose code must all be checked."""
         inspection, timed = self._inspection, real_sms is not None
         ladder = self._ladder(name, ranks)
@@ -83,7 +84,7 @@ class _Search:
             self._confirm(scouted, Scout(usual, _TIMED_SCOUT if timed else _OTHER_SCOUT), timed)
             and scouted.top == ladder.top
         ):
-            self.followed[name] = None
+            self._followed[name] = None
         if real_sms and real_sms > usual:  # the host may choose its kernel by the number of SMs
             self._confirm(scouted, Scout(real_sms, _TIMED_SCOUT, host_only=True), timed)
         # A range may have a class of sizes in its middle.
@@ -181,7 +182,7 @@ class _Search:
                     inspection.require(result)
                 break
             if not cause and result.steps:
-                self.stand_ins[shape] = None
+                self._stand_ins[shape] = None
                 inspection.timed.update([shape] if must or (timed and dims == self._miniature(ladder)) else [])
                 return True
             is_listed = all(sizes[dim] == size or dim in ladder.ranges for dim, size in ladder.top.items())
@@ -217,15 +218,10 @@ class _Search:
         shape = self._setup.shape_of(dims)
         if (key := (shape, ranks, scout)) in self._scouted:
             return self._scouted[key]
-        case, cue = Case(1, shape, dims | {"ranks": ranks}, [{}] * ranks, plan.Draw(0)), wire.Cue(0, 0, prepare=True)
-        machine, skipped = self._setup.machine(ranks, scout.sms), 1 << 30 if scout.host_only else 0
-        reached, stepped = Reached(), False
+        reached, stepped, skipped = Reached(), False, 1 << 30 if scout.host_only else 0
         for _ in range(_MOST_LAUNCHES):
             how = wire.Mode(scout.seconds * 1e9, scouting=True, skipped_launches=skipped)
-            report = simulate(inspection.job, machine, shape, [case], [cue], inspection.build, how).report
-            if report.cause == "machine":
-                raise Failed(Finding(report.cause, report.message))
-            inspection.work += report.work / 1e9 + 0.01
+            report = inspection.scout(shape, ranks, scout.sms, how)
             reached = Reached(reached.blocks.union(report.blocks), reached.shared.union(report.shared_sites))
             stepped |= not report.cause or report.failed_step == 0 or report.launches > 0
             if (skipped := report.unfinished_launch + 1) in (0, report.launches):

@@ -1,16 +1,15 @@
 """Carries out the check plan on the simulator: as a back end of its own, and as the race check of a GPU run."""
 
-import random
 from dataclasses import replace
 
 from cuco_ray.backends.interface import Build
-from cuco_ray.backends.sim import age, branches, pauses
+from cuco_ray.backends.sim.checks import carry_out, timed_shapes
 from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
 from cuco_ray.backends.sim.ladder import with_sim_shape
-from cuco_ray.backends.sim.machine import ARCH, GPU_SMS, Machine, simulated_ranks
+from cuco_ray.backends.sim.machine import ARCH, Machine
 from cuco_ray.backends.sim.profiler import Profiler
-from cuco_ray.backends.sim.simulation import UNCHECKED, Cued
+from cuco_ray.backends.sim.simulation import UNCHECKED
 from cuco_ray.errors import BaselineError, CucoError, InputError, SetupError
 from cuco_ray.judge import plan
 from cuco_ray.judge.finding import Finding
@@ -22,10 +21,6 @@ from cuco_ray.model.trace import Trace
 from cuco_ray.model.verdict import Depth, ShapeTime, Stage, Verdict
 from cuco_ray.wording import count
 
-_REST_EVERY = 20  # steps of the long run; at a rest the runtime drops its history, and may stop
-_FEWEST_SIZES, _MOST_SIZES = 24, 128
-_CHEAP_STEP = 0.005  # seconds of work
-_DEAR_SHARE = 0.25  # below it, the further rank counts and most of the SMs wait for the final check
 # Beside a GPU, these show a limit of the simulator at least as often as a fault of the kernel.
 _DOUBTFUL = ("crash", "contract", "compile error")
 
@@ -49,7 +44,7 @@ class SimEvaluator:
         try:
             self._baseline = inspection = Inspection(self._setup, baseline, self._job.sim.seconds)
             steps = plan.quick(self._machine.ranks)
-            self._profiler = Profiler(inspection, self._hardware, _timed(self._setup)[0], steps)
+            self._profiler = Profiler(inspection, self._hardware, timed_shapes(self._setup)[0], steps)
             self._baseline_us = self._times(inspection)
         except Failed as failed:
             message = _verdict(failed.finding, "check").message
@@ -116,7 +111,7 @@ class SimEvaluator:
         ranks, sms = self._machine.ranks, self._machine.sms
         return {
             shape: inspection.require(inspection.attempt(shape, ranks, plan.quick(ranks), sms)).report.microseconds
-            for shape in _timed(self._setup)
+            for shape in timed_shapes(self._setup)
         }
 
     def _time(self, shape: str, microseconds: float) -> ShapeTime:
@@ -174,92 +169,6 @@ def _is_the_baselines(message: str, job: Job, source: str) -> bool:
     theirs = lines(job.workload.baseline, *job.workload.headers.values())
     quoted = [line for line in theirs | lines(source) if line[:100] in message]
     return bool(quoted) and min(quoted, key=lambda line: (message.index(line[:100]), -len(line))) in theirs
-
-
-def carry_out(inspection: Inspection, depth: Depth, arch: str) -> None:
-    setup, job = inspection.setup, inspection.job
-    ranks, timed = setup.home.ranks, _timed(setup)
-    if depth == "quick" and not setup.beside_gpu:
-        return  # the timed runs were the quick check
-    first = inspection.require(inspection.run(timed[0], ranks, plan.quick(ranks)))
-    inspection.timed.update(timed)
-    # A search has many champions and few finalists. Where steps are dear, a champion gets fewer of the optional ones.
-    share = 1 if depth == "final" else min(_CHEAP_STEP * 1e9 * first.steps / max(first.report.work, 1), 1)
-    inspection.probe_seconds *= share
-    affordable = int(inspection.probe_seconds * 1e9 * first.steps / max(first.report.work, 1))
-    shapes = setup.listed
-    others = {repr(shapes[name]): name for name in setup.small if all(shapes[name] != shapes[t] for t in timed)}
-    other_ranks = _other_ranks(setup) if share > _DEAR_SHARE else sorted(_other_ranks(setup))[:1]
-    reach = plan.Reach(
-        ranks,
-        timed,
-        tuple(others.values()),
-        small="sim",
-        other_ranks=dict.fromkeys(other_ranks, "sim"),
-        sweep=dict.fromkeys(setup.small, min(max(affordable, _FEWEST_SIZES), _MOST_SIZES)),
-    )
-    checks = list(plan.checks(job, inspection.build.source, reach, random.Random(job.sim.seed)))
-    for check in checks:
-        if not check.long and (check.depth == "quick" or depth != "quick"):
-            inspection.require(inspection.run(check.shape, check.ranks, check.steps))
-    if depth == "quick":
-        return
-
-    real_sms = setup.home.sms if setup.beside_gpu or job.sms else GPU_SMS
-    fewest_ranks = min([ranks, *(count for count in other_ranks if count > 1)])
-    _with_real_sms(inspection, fewest_ranks, real_sms if share > _DEAR_SHARE else min(real_sms, GPU_SMS // 4))
-    branches.check(inspection, other_ranks, real_sms)
-    pauses.check(inspection)
-    for check in (check for check in checks if (last := check.steps[-1].draw).sizes and not last.values.value):
-        pauses.between_sizes(inspection, check)
-    age.check(inspection)
-    for check in (check for check in checks if check.long):
-        steps = [
-            Cued(**vars(step), optional=number >= 2, aligned=number % _REST_EVERY == 2)
-            for number, step in enumerate(check.steps)
-        ]
-        how = inspection.mode(job.sim.long_run_seconds * max(share, _DEAR_SHARE))
-        inspection.require(inspection.run(check.shape, ranks, steps, how, inspection.fewest_sms(ranks)))
-    if depth == "final":
-        _check_locals(inspection, arch)
-
-
-def _check_locals(passed: Inspection, arch: str) -> None:
-    """An index beyond a thread's own array shows only in a second build, which is too dear for every champion."""
-    setup = passed.setup
-    build = compile_kernel(setup.job, passed.build.source, arch, guard_locals=True)
-    if isinstance(build, Verdict):
-        raise Failed(Finding("machine" if build.retry else "unchecked", build.message))
-    inspection = Inspection(setup, build, setup.job.sim.seconds)
-    for shape, ranks in (
-        key for key, work in passed.step_work.items() if key[0] == "sim" or work < passed.probe_seconds / 4
-    ):
-        result = inspection.attempt(shape, ranks, plan.opening(), passed.usual_sms(ranks))
-        if result.finding and result.finding.cause == "out of bounds":
-            inspection.require(result)
-
-
-def _with_real_sms(inspection: Inspection, ranks: int, sms: int) -> None:
-    """If the GPU's threads are too many for the simulator, half of them still show much."""
-    for some in (sms, sms // 2, sms // 4):
-        if some <= inspection.usual_sms(ranks):
-            return
-        result = inspection.attempt("sim", ranks, plan.opening()[:1], some)
-        if not result.finding or result.finding.cause != "budget":
-            inspection.require(result, f"It passes with {inspection.usual_sms(ranks)} SMs. Size everything by ctx.sms.")
-            return inspection.note(f"a step with {some} SMs a rank")
-        inspection.note(f"not run with {some} SMs, whose threads are too many for the simulator")
-
-
-def _timed(setup: Setup) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name if name in setup.small else "sim" for name in setup.job.shapes))
-
-
-def _other_ranks(setup: Setup) -> list[int]:
-    """Those that the nodes divide."""
-    home, workload = setup.home, setup.job.workload
-    counts = dict.fromkeys(simulated_ranks(workload, ranks) for ranks in workload.ranks)
-    return [ranks for ranks in counts if ranks != home.ranks and ranks % (home.ranks // home.team_size) == 0]
 
 
 def _checks(inspection: Inspection) -> tuple[str, ...]:

@@ -2,17 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.ladder import MINIATURE_BYTES
 from cuco_ray.backends.sim.lines import files_of, inlined_at, name_lines
 from cuco_ray.backends.sim.machine import Machine
+from cuco_ray.backends.sim.session import Outcome, simulate
 from cuco_ray.backends.sim.simulation import UNCHECKED, Cued, Result, Simulation
 from cuco_ray.errors import BaselineError
 from cuco_ray.judge import plan, sizes
+from cuco_ray.judge.cases import Case
 from cuco_ray.judge.finding import Finding
 from cuco_ray.judge.plan import Draw, Step, Values
 from cuco_ray.judge.sizes import Sizes
@@ -34,6 +37,29 @@ class Failed(Exception):
         self.finding = finding
 
 
+class _Run:
+    """One process of the simulator. It may start early, on another core; all else stays in the caller's thread."""
+
+    def __init__(self, simulation: Simulation, build: _Loaded, machine: Machine, steps: Steps, how: wire.Mode) -> None:
+        self._simulate = partial(simulation.simulate, Build(*build), machine, steps, how)
+        self._judge = partial(simulation.result, machine, steps)
+        self._started: Future[Outcome] | None = None
+        self._result: Result | None = None
+
+    def start(self, pool: Executor) -> None:
+        if not self._result and not self._started:
+            self._started = pool.submit(self._simulate)
+
+    def result(self, ignored: Sequence[str]) -> Result:
+        if not self._result:
+            started, self._started = self._started, None
+            result = self._judge(started.result() if started and not started.cancel() else self._simulate(), ignored)
+            if result.finding and result.finding.cause == "machine":
+                raise Failed(result.finding)
+            self._result = result
+        return self._result
+
+
 class Setup:
     """What the kernels of a job share: the machine that they are judged for, and the inputs of the latest checks."""
 
@@ -43,7 +69,8 @@ class Setup:
         self.listed = job.workload.shapes
         size = job.workload.bytes_per_rank("sim", home.ranks)
         self.small = [name for name in self.listed if job.workload.bytes_per_rank(name, home.ranks) <= 2 * size]
-        self.result = lru_cache(128)(self._result)  # the final check repeats much of the full one
+        # The final check repeats much of the full one.
+        self.run, self.scout = lru_cache(128)(_Run), lru_cache(256)(self._scout)
         self.simulation = lru_cache(48)(self._simulation)
 
     def shape_of(self, dims: Mapping[str, int | Range]) -> str:
@@ -61,11 +88,13 @@ class Setup:
         nodes = self.home.ranks // self.home.team_size
         return replace(self.home, ranks=ranks, team_size=ranks if ranks % nodes else ranks // nodes, sms=sms)
 
-    def _result(self, simulation: Simulation, build: _Loaded, machine: Machine, steps: Steps, how: wire.Mode) -> Result:
-        result = simulation.run(Build(*build), machine, steps, how, _ROUNDING if self.beside_gpu else ())
-        if result.finding and result.finding.cause == "machine":
-            raise Failed(result.finding)
-        return result
+    def _scout(self, build: _Loaded, machine: Machine, shape: str, how: wire.Mode) -> wire.Report:
+        ranks = machine.ranks
+        case = Case(1, shape, self.job.workload.largest_dims(shape, ranks), [{}] * ranks, Draw(0))
+        report = simulate(self.job, machine, shape, [case], [wire.Cue(0, 0, prepare=True)], Build(*build), how).report
+        if report.cause == "machine":
+            raise Failed(Finding(report.cause, report.message))
+        return report
 
     def _simulation(self, shape: str, ranks: int, draws: tuple[Draw, ...], of_protocol: bool) -> Simulation:
         size = self.job.workload.bytes_per_rank
@@ -171,21 +200,36 @@ class Inspection:
 
     def attempt(self, shape: str, ranks: int, steps: Sequence[Step], sms: int, how: wire.Mode | None = None) -> Result:
         """On just so many SMs. It raises nothing for a finding."""
-        setup, how = self.setup, how or self.mode()
+        how = how or self.mode()
         if (key := (shape, ranks, tuple(steps), sms, how)) in self._results:
             return self._results[key]
-        simulation = setup.simulation(shape, ranks, tuple(plan.draws_of(steps)), isinstance(steps[-1], Cued))
+        simulation, run = self._run(*key)
         if simulation.lacks_baseline and not self._goes_without_baseline(simulation, shape, steps):
             return Result(wire.Report(), None, ())
-        build = self.build.source, self.build.binary
-        result = self._results[key] = setup.result(simulation, build, setup.machine(ranks, sms), tuple(steps), how)
+        result = self._results[key] = run.result(_ROUNDING if self.setup.beside_gpu else ())
         self.work += result.report.work / 1e9
         if not result.finding:
             self._record(shape, ranks, result)
         return result
 
+    def foresee(
+        self, pool: Executor, shape: str, ranks: int, steps: Sequence[Step], sms: int, how: wire.Mode | None = None
+    ) -> None:
+        """Starts what `attempt` will ask for. That changes no result."""
+        self._run(shape, ranks, tuple(steps), sms, how or self.mode())[1].start(pool)
+
+    def scout(self, shape: str, ranks: int, sms: int, how: wire.Mode) -> wire.Report:
+        report = self.setup.scout((self.build.source, self.build.binary), self.setup.machine(ranks, sms), shape, how)
+        self.work += report.work / 1e9 + 0.01
+        return report
+
     def mode(self, optional_seconds: float = 0, ageing: wire.Ageing | None = None) -> wire.Mode:
         return wire.Mode(self._seconds * 1e9, optional_seconds * 1e9, ageing or wire.Ageing())
+
+    def _run(self, shape: str, ranks: int, steps: Steps, sms: int, how: wire.Mode) -> tuple[Simulation, _Run]:
+        setup, build = self.setup, (self.build.source, self.build.binary)
+        simulation = setup.simulation(shape, ranks, tuple(plan.draws_of(steps)), isinstance(steps[-1], Cued))
+        return simulation, setup.run(simulation, build, setup.machine(ranks, sms), steps, how)
 
     def _goes_without_baseline(self, simulation: Simulation, shape: str, steps: Sequence[Step]) -> bool:
         failure, setup = simulation.baseline_failure, self.setup

@@ -97,7 +97,7 @@ class Simulation:
 
     def learn_from(self, baseline: Build, machine: Machine, seconds: float) -> None:
         steps = [Step(case.draw) for case in self._wanted]
-        outcome = self._simulate(baseline, machine, steps, wire.Mode(seconds * 1e9))
+        outcome = self.simulate(baseline, machine, steps, wire.Mode(seconds * 1e9))
         report = outcome.report
         if report.cause or report.opaque:
             finding = Finding(report.cause or "unsupported", report.message or report.opaque)
@@ -106,11 +106,8 @@ class Simulation:
             outputs = self._outputs(outcome)
             self._baseline = {case: outputs[number] for number, case in enumerate(self._wanted)}
 
-    def run(
-        self, build: Build, machine: Machine, steps: Sequence[Step], how: wire.Mode, ignored: Sequence[str] = ()
-    ) -> Result:
+    def result(self, machine: Machine, steps: Sequence[Step], outcome: Outcome, ignored: Sequence[str] = ()) -> Result:
         """Values are compared where there is something to compare with. Findings with an `ignored` cause pass."""
-        outcome = self._simulate(build, machine, steps, how)
         report, oracle = outcome.report, Oracle(self._job.workload, np)
         finding, number = None, report.failed_step
         if report.cause:
@@ -120,7 +117,7 @@ class Simulation:
         placed = finding and self._placed(finding, machine, steps, report, number)
         return Result(report, placed, self._cases, oracle.notes)
 
-    def _simulate(self, build: Build, machine: Machine, steps: Sequence[Step], how: wire.Mode) -> Outcome:
+    def simulate(self, build: Build, machine: Machine, steps: Sequence[Step], how: wire.Mode) -> Outcome:
         cues, weights = [], dict[int, int]()  # by instance
         for number, step in enumerate(steps):
             orders: dict[str, Any] = {name: value for name, value in vars(step).items() if hasattr(wire.Cue, name)}

@@ -4,6 +4,7 @@
 // as late as can be, at that wait, but checked for races with only what its issuer knew at the issue. From then on its
 // accesses count as the waiter's.
 #pragma once
+#include "arrivals.h"
 #include "ptx.h"
 
 namespace sim {
@@ -66,7 +67,8 @@ struct Mbarrier {
   std::deque<Completion> in_flight;
   int64_t late_arrivals = 0;  // among those
 
-  Clock gathered, completed;
+  Arrivals gathered;
+  Clock completed;
   double last_arrival = 0, completed_at = 0;
   bool remote = false;                               // other blocks arrive on it
   std::vector<std::pair<Actor*, uint64_t>> waiters;  // with the ticket of their time-out

@@ -1,4 +1,5 @@
 // Clusters of blocks, and their barrier.
+#include "arrivals.h"
 #include "ptx.h"
 
 namespace sim {
@@ -7,7 +8,8 @@ struct Clusters {
   struct Barrier {
     unsigned arrived = 0, ended = 0;  // threads
     uint64_t phase = 0;
-    Clock gathered, completed;
+    Arrivals gathered;
+    Clock completed;
     std::unordered_map<Key, uint64_t> arrivals;  // the phase of each thread that has yet to wait
     std::vector<Actor*> waiting;
   };
@@ -33,7 +35,7 @@ void try_phase(Clusters::Barrier& barrier) {
   const cuco_sim::Launch& how = self->block->grid->how;
   if (!barrier.arrived || barrier.arrived + barrier.ended < volume(how.cluster) * volume(how.block)) return;
   barrier.arrived = 0, ++barrier.phase;
-  barrier.completed = changed(barrier.gathered, Change::hear, 0);
+  barrier.completed = changed(barrier.gathered.clock(), Change::hear, 0);
   release_group(barrier.waiting, 200 / machine.clock);
 }
 
@@ -107,7 +109,7 @@ void cuco_sim::cluster_arrive(bool releases) {
   Clusters::Barrier& barrier = own_barrier();
   if (!barrier.arrivals.emplace(self->key, barrier.phase).second)
     fail("crash", "it arrives at the cluster's barrier twice, with no wait between");
-  barrier.gathered = join(barrier.gathered, knowledge());
+  barrier.gathered.add_running_thread();
   ++barrier.arrived;
   try_phase(barrier);
 }

@@ -39,7 +39,7 @@ void wake_waiters(Mbarrier& barrier) {
 bool try_phase(Mbarrier& barrier) {
   if (barrier.pending || barrier.bytes) return false;
   ++barrier.phase, barrier.pending = barrier.expected;
-  barrier.completed = barrier.gathered, barrier.completed_at = barrier.last_arrival;
+  barrier.completed = barrier.gathered.clock(), barrier.completed_at = barrier.last_arrival;
   progress();
   wake_waiters(barrier);
   return true;
@@ -51,11 +51,11 @@ void land_copies(Mbarrier& barrier) {
     const Mbarrier::Completion next = std::move(barrier.in_flight.front());
     barrier.in_flight.pop_front();
     for (const AsyncPtr& copy : next.operations) {
-      if (copy->landed.key) barrier.gathered = with(barrier.gathered, copy->landed);
+      if (copy->landed.key) barrier.gathered.add(copy->landed);
       carry_out(*copy, barrier.key);
       barrier.last_arrival = std::max(barrier.last_arrival, copy->done);
     }
-    barrier.gathered = with(barrier.gathered, Known{barrier.key, tick()});
+    barrier.gathered.add(Known{barrier.key, tick()});
     barrier.bytes -= next.bytes, barrier.pending -= next.arrivals, barrier.late_arrivals -= next.arrivals;
     if (try_phase(barrier)) return;
   }
@@ -94,7 +94,7 @@ bool sleep_on(Mbarrier& barrier, const char* at, double least, int misses) {
 
 void complete_on(const Shared& place, AsyncPtr copy) {
   Mbarrier& barrier = barrier_at(place);
-  if (place.block != self->block) barrier.gathered = with(barrier.gathered, Known{self->key, tick()});  // for its inval
+  if (place.block != self->block) barrier.gathered.add(Known{self->key, tick()});  // for its inval
   const int64_t bytes = copy->to[0].bytes;
   barrier.in_flight.push_back({{std::move(copy)}, bytes, 0});
   changed_state(barrier);
@@ -164,8 +164,10 @@ void cuco_sim::ptx::mbarrier_arrive(Call call) {
          describe(place.data).c_str(), barrier.expected, barrier.bytes);
   if (form.has("cluster") && !form.has("relaxed")) release(cuda::memory_order_release, cuda::thread_scope_device);
   charge();
-  const Clock known = knowledge();
-  barrier.gathered = join(barrier.gathered, place.block == self->block ? known : changed(known, Change::hear, 0));
+  if (place.block == self->block)
+    barrier.gathered.add_running_thread();
+  else
+    barrier.gathered.add(changed(knowledge(), Change::hear, 0));
   barrier.last_arrival = std::max(barrier.last_arrival, self->time);
   call.values[0] = barrier.phase;
   if (with_bytes) expect(barrier, operand);
@@ -183,7 +185,7 @@ void cuco_sim::ptx::arrive_after_copies(Call call) {
   const auto flying =
       std::find_if(copies.begin(), copies.end(), [](const AsyncPtr& copy) { return !copy->landed.key; });
   if (flying - copies.begin() > 256) copies.erase(copies.begin(), flying - 256);
-  barrier.gathered = join(barrier.gathered, knowledge());
+  barrier.gathered.add_running_thread();
   barrier.pending += !form.has("noinc"), ++barrier.late_arrivals;
   barrier.in_flight.push_back({copies, 0, 1});
   changed_state(barrier);
