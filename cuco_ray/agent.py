@@ -118,9 +118,13 @@ class Tools:
         return texts[Path(name).stem]
 
     def transform(self, comm: Literal["lsa", "gin"] = "lsa") -> dict[str, Any]:
-        """A kernel to start from: the baseline with its NCCL calls moved onto the device, and its verdict."""
+        """A kernel to start from: the baseline with its NCCL calls on the device, fused where a rule fits."""
         trial = single.lower_here(self._cascade, LlmSettings(), comm)
-        return _shown(trial.verdict) | {"source": trial.candidate.source}
+        return (
+            _shown(trial.verdict)
+            | trial.model_dump(include={"rules", "not_fused"})
+            | {"source": trial.candidate.source}
+        )
 
     def build(self, source: str = "", file: str = "", arch: str = "sm_90a") -> dict[str, Any]:
         """Compile a kernel with nvcc: its errors, or its registers, shared memory and spills. Needs no GPU."""

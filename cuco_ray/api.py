@@ -23,7 +23,7 @@ from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.places import is_uri
 from cuco_ray.model.profile import Profile
-from cuco_ray.model.result import Built, Progress, Result, Trial
+from cuco_ray.model.result import Built, Progress, Result, Transformed
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.reading.text import suggestion
 from cuco_ray.run.layout import Layout
@@ -31,7 +31,7 @@ from cuco_ray.run.thread import signals_interrupt
 from cuco_ray.store import files, folder, secrets
 
 if TYPE_CHECKING:
-    from cuco_ray.frontends.cuda.analysis import Analysis
+    from cuco_ray.search.fast_path.advice import Advice
 
 _log = logging.getLogger("cuco_ray")
 
@@ -300,17 +300,29 @@ def build(workload: WorkloadSource, file: str | Path, *, arch: str = "sm_90a", c
         return build_here(job, workloads.read_source(Path(file)), arch)
 
 
-def analyze(file: str | Path) -> "Analysis":
-    """Find the host NCCL calls that move data, and what feeds and consumes them."""
-    from cuco_ray.frontends.cuda import analysis
+def analyze(file: WorkloadSource, *, ranks: int | None = None) -> "Advice":
+    """Find the host NCCL calls that move data, what feeds and consumes them, and the fusion rules that fit.
 
-    return analysis.analyze(workloads.read_source(Path(file)))
+    `file` is any CUDA source, or a workload. A workload's baseline.cu is read with that workload's sizes.
+    """
+    from cuco_ray.search.fast_path import advice
+
+    path = Path(file).expanduser() if isinstance(file, str | Path) else Path()
+    names_a_built_in = not path.suffix and not path.exists()
+    if path.is_dir() or names_a_built_in or path.suffix in (".yaml", ".yml") or workloads.python_step(path):
+        job = make_job(file, configs.load(None), backend="sim", ranks=ranks)
+        return advice.of_workload(job.workload, job.ranks)
+    if path.name == "baseline.cu":
+        with contextlib.suppress(InputError):  # a workload that is not ready yet leaves the source
+            return analyze(workloads.load(path.parent), ranks=ranks)
+    return advice.of_source(workloads.read_source(path))
 
 
 def transform(
     workload: WorkloadSource,
     *,
     comm: str,
+    plain: bool = False,
     out: str | Path | None = None,
     backend: str = "auto",
     shape: Names = None,
@@ -318,8 +330,8 @@ def transform(
     config: configs.Source = None,
     llm: Names = None,
     model: Names = None,
-) -> Trial:
-    """The fast path alone, on this machine.
+) -> Transformed:
+    """The fast path alone, on this machine: a fused kernel where a rule fits, unless `plain`.
 
     `out` is written only if the result passes the judge, and replaces only what an earlier call wrote there.
     """
@@ -337,7 +349,7 @@ def transform(
     settings = configs.load(config, {"llm": {"url": llm, "model": model}}, workload=workload)
     job = job_with_baseline(workload, settings, backend=backend, shape=shape, ranks=ranks, address="local")
     with signals_interrupt(), _local_cascade(job if settings.llm.url else job.without_model(), settings) as cascade:
-        trial = lower_here(cascade, settings.llm, cast(CommBackend, comm))
+        trial = lower_here(cascade, settings.llm, cast(CommBackend, comm), plain=plain)
     if target and trial.verdict.ok:
         _refuse_to_replace(target)  # it may have been edited meanwhile
         kernel = trial.candidate.source.encode()

@@ -1,5 +1,6 @@
 """One function for each command: call the API, and say what came of it."""
 
+import dataclasses
 import shlex
 import sys
 from collections.abc import Callable
@@ -53,14 +54,18 @@ def _build(workload: str, file: str, **flags: Any) -> Outcome:
     return Outcome(built.model_dump(mode="json"), "\n".join(filter(None, lines)), _EXIT_CODES[built.status])
 
 
-def _analyze(file: str) -> Outcome:
-    analysis = cuco_ray.analyze(file)
+def _analyze(file_or_workload: str, ranks: int | None) -> Outcome:
+    analysis = cuco_ray.analyze(file_or_workload, ranks=ranks)
     return Outcome(analysis.model_dump(mode="json"), str(analysis))
 
 
 def _transform(workload: str, out: str, **flags: Any) -> Outcome:
-    verdict = cuco_ray.transform(workload, out=out, **flags).verdict
-    return _judged(verdict, out if verdict.ok else f"{out} was not written", out=out if verdict.ok else None)
+    made = cuco_ray.transform(workload, out=out, **flags)
+    more = made.model_dump(mode="json", include={"rules", "not_fused"}) | {"out": out if made.verdict.ok else None}
+    judged = _judged(made.verdict, out if made.verdict.ok else f"{out} was not written", **more)
+    notes = [f"Fused by {', '.join(made.rules)}."] if made.rules else []
+    notes += ["It is not fused:", *(f"  {reason}" for reason in made.not_fused)] if made.not_fused else []
+    return dataclasses.replace(judged, text="\n".join([judged.text, *notes]))
 
 
 def _status(run: str) -> Outcome:

@@ -19,10 +19,12 @@ _QUOTED_LINES = 6
 
 def baseline_source(workload: Workload) -> str:
     assert workload.step_graph
-    return _Baseline(workload, workload.step_graph).source()
+    return Baseline(workload, workload.step_graph).source()
 
 
-class _Baseline:
+class Baseline:
+    """A fused kernel is written by a subclass, which has parts of its own in place of some nodes."""
+
     def __init__(self, workload: Workload, step_graph: graph.StepGraph) -> None:
         self.workload, self.variants = workload, step_graph.variants
         self.names = Names()
@@ -33,9 +35,9 @@ class _Baseline:
         self.points = [points_of(workload.shapes, workload.ranks, variant.when) for variant in self.variants]
         self.domains = [Domain(points) for points in self.points]
 
-    def source(self) -> str:
+    def source(self, **parts: object) -> str:
         symmetric = self._ranks_use_memory_alike()
-        variants = [self._variant(variant, at, symmetric) for at, variant in enumerate(self.variants)]
+        variants = [self.variant(variant, at, symmetric) for at, variant in enumerate(self.variants)]
         sizes = [
             domain.values(_elements(buffer)).max()
             for variant, domain in zip(self.variants, self.domains, strict=True)
@@ -44,8 +46,11 @@ class _Baseline:
         specs = self.workload.tensors
         used = {name for variant in self.variants for name in variant.buffers}
         return TEMPLATES.get_template("baseline.cu.j2").render(
+            parts,
             file=self.workload.function.file if self.workload.function else self.workload.name,
-            kinds={step["kind"] for variant in variants for step in variant["steps"]},
+            kinds={
+                each["kind"] for v in variants for step in v["steps"] for each in (step, *step.get("otherwise", ()))
+            },
             wide=max(sizes, default=0) >= 1 << 30,
             structs=self.structs.values(),
             members=[(c_type(dtype), name) for (_, dtype), name in self.members.items()],
@@ -70,10 +75,11 @@ class _Baseline:
                 return False
         return True
 
-    def _variant(self, variant: graph.Variant, number: int, symmetric: bool) -> dict[str, Any]:
-        exchanged = {
-            name for node in variant.nodes if isinstance(node, graph.Exchange) for name in node.reads | node.writes
-        }
+    def exchanged(self, variant: graph.Variant) -> set[str]:
+        return {name for node in variant.nodes if isinstance(node, graph.Exchange) for name in node.reads | node.writes}
+
+    def variant(self, variant: graph.Variant, number: int, symmetric: bool) -> dict[str, Any]:
+        exchanged = self.exchanged(variant)
         pointers, temporaries = dict(self.tensors), []
         for name, owner in _owners(variant, self.tensors.keys() | exchanged).items():
             buffer = variant.buffers[owner]
@@ -84,10 +90,11 @@ class _Baseline:
                 size = on_host(_elements(buffer), self.dims)
                 temporaries.append((pointers[owner], c_type(buffer.dtype), size, symmetric and owner in exchanged))
             pointers[name] = pointers[owner]
-        steps = list(self._steps(variant, self.domains[number], pointers))
-        return {"when": as_test(variant.when, self.dims), "temporaries": temporaries, "steps": steps}
+        steps = list(self.steps(variant, self.domains[number], pointers))
+        when = as_test(variant.when, self.dims)
+        return {"when": when, "temporaries": temporaries, "steps": steps, "pointers": pointers}
 
-    def _steps(self, variant: graph.Variant, domain: Domain, pointers: dict[str, str]) -> Iterator[dict[str, Any]]:
+    def steps(self, variant: graph.Variant, domain: Domain, pointers: dict[str, str]) -> Iterator[dict[str, Any]]:
         def host(text: str) -> str:
             return on_host(text, self.dims)
 
@@ -103,14 +110,11 @@ class _Baseline:
             if aside and not overlaps and (isinstance(node, graph.Exchange) or any(_conflict(node, e) for e in aside)):
                 aside.clear()
                 yield {"kind": "join", "quoted": []}
-            step: dict[str, Any] = {"kind": node.kind, "node": node, "quoted": self._quoted(node.lines)}
+            step: dict[str, Any] = {"kind": node.kind, "node": node, "quoted": self.quoted(node.lines)}
             if isinstance(node, graph.Loop):
                 made = functor(node, variant.buffers, domain, self.dims, pointers)
-                step |= {
-                    "functor": made,
-                    "struct": self._struct(made, node),
-                    "buffers": [pointers[b] for b in made.buffers],
-                }
+                fields = ", ".join([*(pointers[name] for name in made.buffers), *made.sizes])
+                step["launch"] = made.launch(f"{self._struct(made, node)}({fields})")
             elif isinstance(node, graph.Exchange):
                 if overlaps:
                     aside.append(node)
@@ -136,10 +140,10 @@ class _Baseline:
             yield {"kind": "join", "quoted": []}
 
     def _struct(self, made: Functor, loop: graph.Loop) -> str:
-        new = {"name": f"Loop{len(self.structs) + 1}", "members": made.members, "quoted": self._quoted(loop.lines)}
+        new = {"name": f"Loop{len(self.structs) + 1}", "members": made.members, "quoted": self.quoted(loop.lines)}
         return str(self.structs.setdefault(made.pattern, new)["name"])
 
-    def _quoted(self, numbers: Sequence[int]) -> list[str]:
+    def quoted(self, numbers: Sequence[int]) -> list[str]:
         """The user's lines, as comments that cannot become code or markers."""
         lines = self.workload.function.source.split("\n") if self.workload.function else []
         texts = [(number, lines[number - 1].strip()) for number in numbers if 0 < number <= len(lines)]

@@ -30,6 +30,24 @@ class Functor:
     lanes: tuple[int, ...]  # the first that divides all of `multiples` is right
     multiples: tuple[str, ...]
     pattern: str  # equal for functors that differ only in their fields' names
+    needs: frozenset[Size]  # `multiples`, as sizes
+    fetched: int  # the bytes that one call of an element-wise functor loads
+
+    def launch(self, body: str) -> str:
+        """The statement that runs it as a kernel of its own. `body` makes the struct."""
+        return TEMPLATES.get_template("launch.cuh.j2").render(made=self, body=body).strip()
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a fused kernel asks of a functor."""
+
+    lanes: int | None = None
+    split: bool = False  # unless it takes a Row, `fetch` makes the loads and `at` takes what that returns
+    given: str = ""  # a buffer that is not loaded: `at` takes its elements last, as `values`
+    returned: str = ""  # a buffer that is not stored: its elements replace `values`
+    values: str = ""  # their dtype
+    types: Mapping[str, str] = field(default_factory=dict)  # by buffer: what stands in for its pointer
 
 
 @dataclass
@@ -37,17 +55,22 @@ class _Block:
     """Statements for one index, and for each of its lanes."""
 
     once: list[tuple[str, str, str]] = field(default_factory=list)  # type, name, value
-    packs: list[tuple[str, str, str]] = field(default_factory=list)  # name, address, mask
+    packs: list[tuple[str, str, str, str]] = field(default_factory=list)  # type, name, address, mask
     each: list[tuple[str, str, str]] = field(default_factory=list)
     sums: list[tuple[str, str, str]] = field(default_factory=list)  # variable, reduction, value
     stores: list[dict[str, object]] = field(default_factory=list)
 
 
 def functor(
-    loop: Loop, buffers: Mapping[str, Buffer], domain: Domain, dims: Mapping[str, str], pointers: Mapping[str, str]
+    loop: Loop,
+    buffers: Mapping[str, Buffer],
+    domain: Domain,
+    dims: Mapping[str, str],
+    pointers: Mapping[str, str],
+    form: Form | None = None,
 ) -> Functor:
     """`dims` and `pointers` have the identifiers of dimensions and buffers."""
-    return _Writer(loop, buffers, domain, dims, pointers).write()
+    return _Writer(loop, buffers, domain, dims, pointers, form or Form()).write()
 
 
 class _Writer:
@@ -58,9 +81,10 @@ class _Writer:
         domain: Domain,
         dims: Mapping[str, str],
         pointers: Mapping[str, str],
+        form: Form,
     ) -> None:
         self.loop, self.terms, self.buffers, self.domain = loop, loop.terms, buffers, domain
-        self.dims, self.pointers = dims, pointers
+        self.dims, self.pointers, self.form = dims, pointers, form
         self.extents = [Size.parse(extent) for extent in loop.extents]
         self.indices = {f"_{axis}": Size.index(f"_{axis}", extent) for axis, extent in enumerate(self.extents)}
         self.indices |= {f"_t{at}": Size.index(f"_t{at}", Size.of(1 << 31)) for at in range(len(loop.terms))}
@@ -85,7 +109,7 @@ class _Writer:
         self.names = Names([*dims.values(), *pointers.values()])
         self.fields: dict[str, tuple[str, str]] = {}  # by the host's expression: type and name
         self.uses = Counter([arg for term in self.terms for arg in term.args] + [s.value for s in loop.stores])
-        self.count = 0
+        self.count = self.fetched = 0
 
     def _parse(self, text: str) -> Size:
         return Size.parse(text, self.indices)
@@ -112,6 +136,7 @@ class _Writer:
         count = min(8, 16 // min((ITEM_SIZES[self.buffers[name].dtype] for name in dense), default=16))
         for store in (store for store in self.loop.stores if store.adds):  # a warp's atomics should lie side by side
             count = min(count, max(4 // ITEM_SIZES[self.buffers[store.buffer].dtype], 1))
+        count = self.form.lanes or count
         while self.domain.typical(extent) % count:
             count //= 2
         return Lanes(self.domain, f"_{axis}", count, {extent} if extent.number is None else set(), set())
@@ -137,8 +162,11 @@ class _Writer:
 
         columns = self._fixed(self.extents[-1]) if self.loop.row_wise else ""
         used = list(dict.fromkeys([t.buffer for t in self.terms if t.buffer] + [s.buffer for s in self.loop.stores]))
+        used = [name for name in used if name not in (self.form.given, self.form.returned)]
         members = TEMPLATES.get_template("functor.cuh.j2").render(
-            pointers=[(c_type(self.buffers[b].dtype), self.pointers[b], b in self.loop.writes) for b in used],
+            pointers=[(self._pointer_type(name), self.pointers[name]) for name in used],
+            split=self.form.split and not self.together,
+            values=self.form.values and c_type(self.form.values),
             fields=self.fields.values(),
             axes=[f"i{axis}" for axis in range(len(self.outer))],
             together=self.together,
@@ -158,7 +186,13 @@ class _Writer:
             lanes=(self.lanes.count, 1) if multiples else (self.lanes.count,),
             multiples=tuple(multiples),
             pattern=re.sub(r"\w+", lambda word: f"@{own.index(word[0])}" if word[0] in own else word[0], members),
+            needs=frozenset(self.lanes.multiples if self.lanes.count > 1 else ()),
+            fetched=self.fetched,
         )
+
+    def _pointer_type(self, buffer: str) -> str:
+        plain = f"{'const ' * (buffer not in self.loop.writes)}{c_type(self.buffers[buffer].dtype)}*"
+        return self.form.types.get(buffer, plain)
 
     def _accumulator(self, at: int) -> tuple[str, str, str, str]:
         by, dtype = self.terms[at].text, self.terms[at].dtype
@@ -201,10 +235,14 @@ class _Writer:
             alone = self.together and store.per_row
             packed = not alone and self.lanes.spread(index) is Spread.NEXT
             by_data = any(each.name.startswith("_t") for each in index.indices)
+            if store.buffer == self.form.returned:
+                block.stores.append({"how": "return", "value": _bare(known[store.value]), "pack": ""})
+                continue
             block.stores.append(
                 {
                     "pointer": self.pointers[store.buffer],
-                    "index": self._index(index, known, lane=not packed and not alone),
+                    "index": (place := self._index(index, known, lane=not packed and not alone)),
+                    "address": self._address(store.buffer, place),
                     "value": _bare(known[store.value]),
                     "how": "accumulate" if store.adds else "scatter" if by_data else "store",
                     "type": c_type(self.buffers[store.buffer].dtype),
@@ -215,12 +253,16 @@ class _Writer:
 
     def _define(self, at: int, block: _Block, known: dict[int, str], *, named: bool = False) -> None:
         term, sizes = self.terms[at], self._sizes(at)
+        if term.op == "load" and term.buffer == self.form.given:
+            known[at] = self._variable()
+            block.each.append((c_type(term.dtype), known[at], f"{c_type(term.dtype)}(values[l])"))
+            return
         spreads = [self.lanes.spread(size) for size in sizes]
         if term.op == "load" and spreads[0] is Spread.NEXT and all(each is Spread.SAME for each in spreads[1:]):
             index, *masks = (self._index(size, known, lane=False) for size in sizes)
-            block.packs.append(
-                (name := self._variable(), f"{self.pointers[term.buffer]} + {index}", " && ".join(masks))
-            )
+            address = self._address(term.buffer, index)
+            block.packs.append((c_type(term.dtype), name := self._variable(), address, " && ".join(masks)))
+            self.fetched += ITEM_SIZES[term.dtype] * self.lanes.count
             known[at] = f"{name}[l]"
             return
         value = self._value(at, sizes, known)
@@ -231,6 +273,10 @@ class _Writer:
         else:
             known[at] = self._variable()
             (block.each if self.varies[at] else block.once).append((c_type(term.dtype), known[at], _bare(value)))
+
+    def _address(self, buffer: str, index: str) -> str:
+        """What stands in for a pointer needs the whole index at once."""
+        return f"{self.pointers[buffer]} + {f'({index})' if buffer in self.form.types else index}"
 
     def _value(self, at: int, sizes: Sequence[Size], known: Mapping[int, str]) -> str:
         """As one operand."""

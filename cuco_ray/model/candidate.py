@@ -18,7 +18,7 @@ class Candidate(Record):
     island: int | None = None  # None for starting points, which every island gets
     parent: int | None = None
     origin: Origin
-    operator: str = ""  # the mutation, or a seed's file name
+    operator: str = ""  # the mutation, a seed's file name, or the fusion rules
     model: str = ""
     directive: Directive | None = None
     source: str

@@ -32,6 +32,13 @@ class Trial(Record):
     elapsed: float = 0.0  # seconds into the run, pauses aside
 
 
+class Transformed(Trial):
+    """What the fast path alone has made."""
+
+    rules: tuple[str, ...] = ()  # the fusion rules that wrote it
+    not_fused: tuple[str, ...] = ()  # why it is the plain lowering, unless that was asked for
+
+
 class Recheck(Record):
     """A winner's verdict from a later release's judge, beside the run's own."""
 

@@ -14,14 +14,14 @@ from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
-from cuco_ray.model.result import Built, Trial
+from cuco_ray.model.result import Built, Transformed
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.model.source import read_directive, uses_gin
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.run.loop import Judging
 from cuco_ray.run.pool import Pool
 from cuco_ray.run.thread import LoopThread
-from cuco_ray.search.fast_path import Lowering, lower
+from cuco_ray.search.fast_path import Lowering, fusing, lower
 from cuco_ray.search.protocols import ReplyPending
 
 
@@ -50,7 +50,7 @@ def build_here(job: Job, source: str, arch: str) -> Built:
     return Built(status=built.status, arch=arch, message=built.message)
 
 
-def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend) -> Trial:
+def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend, *, plain: bool = False) -> Transformed:
     judging = concurrent.futures.ThreadPoolExecutor(1)  # an evaluator takes one kernel at a time
 
     async def judge(source: str) -> Verdict:
@@ -60,7 +60,7 @@ def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend) -> Tr
         llm = open_source(settings)
         try:
             served = await llm.start() if llm else None
-            return await lower(cascade.job, cascade.hardware, judge, llm, comm, served)
+            return await (lower if plain else fusing.best)(cascade.job, cascade.hardware, judge, llm, comm, served)
         except ReplyPending as pending:
             raise SetupError(f"The fast path needs a reply: {pending}. Write it, then run this again.") from None
         finally:
@@ -73,4 +73,4 @@ def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend) -> Tr
     source = lowering.source or ""
     candidate = Candidate(id=1, parent=0, origin="fast-path", directive=read_directive(source), source=source)
     verdict = lowering.verdict if lowering.ok else lowering.verdict.model_copy(update={"message": lowering.message})
-    return Trial(candidate=candidate, verdict=verdict)
+    return Transformed(candidate=candidate, verdict=verdict, rules=lowering.rules, not_fused=lowering.not_fused)

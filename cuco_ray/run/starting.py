@@ -7,6 +7,7 @@ import functools
 from cuco_ray.backends import cascade
 from cuco_ray.errors import SetupError
 from cuco_ray.model.candidate import Candidate, Origin, source_hash
+from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.served import Served
@@ -15,7 +16,8 @@ from cuco_ray.model.verdict import Verdict
 from cuco_ray.run.faults import Fault, cancel, together
 from cuco_ray.run.ledger import Ledger
 from cuco_ray.run.loop import Judging
-from cuco_ray.search.fast_path import fast_path
+from cuco_ray.search import design_space
+from cuco_ray.search.fast_path import fast_path, fusing
 from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules
 from cuco_ray.search.protocols import LanguageModel, ReplyPending
 from cuco_ray.search.slow_path import fingerprint
@@ -87,10 +89,21 @@ class StartingPoints:
             await cancel([seeds])
 
     async def _fast_path(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
+        fused = set()
+        for backend in design_space.backends(hardware):
+            if await self._fuse(backend):
+                fused.add(backend)
         judge = functools.partial(self._judge, origin="fast-path")
-        for lowering in await fast_path(self._job, hardware, judge, llm, served):
-            if not lowering.ok:
+        for lowering in await fast_path(self._job, hardware, judge, None if fused else llm, served):
+            if not lowering.ok and lowering.backend not in fused:
                 self._ledger.say(f"The fast path has no {lowering.backend} kernel: {lowering.message}")
+
+    async def _fuse(self, backend: CommBackend) -> bool:
+        """Each design is a starting point. Returns whether the judge accepts any."""
+        designs = (await asyncio.to_thread(fusing.planned, self._job, backend)).designs
+        judges = [functools.partial(self._judge, origin="fast-path", operator=", ".join(d.rules)) for d in designs]
+        made = await together(*map(fusing.judged, designs, [backend] * len(designs), judges))
+        return any(lowering.ok for lowering in made)
 
     async def _judge(self, source: str, origin: Origin, operator: str = "") -> Verdict:
         journal, code = self._ledger.journal, fingerprint(source)

@@ -62,7 +62,7 @@ def test_flags_match_the_manual_and_the_api(command):
 
 
 def test_a_bug_does_not_read_as_a_rejection(capsys, monkeypatch):
-    monkeypatch.setattr(cuco_ray, "analyze", lambda file: 1 / 0, raising=False)
+    monkeypatch.setattr(cuco_ray, "analyze", lambda file, ranks: 1 / 0, raising=False)
     assert main(["analyze", "x.cu", "--json"]) == 2
     captured = capsys.readouterr()
     assert '"status": "error"' in captured.out and "ZeroDivisionError" in captured.err

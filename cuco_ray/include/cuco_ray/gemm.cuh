@@ -113,6 +113,7 @@ class Gemm {
   __host__ __device__ int m() const { return loop_.tiling.m; }
   __host__ __device__ int n() const { return loop_.tiling.n; }
   __host__ __device__ int k() const { return loop_.tiling.k; }
+  __host__ __device__ int tile_n() const { return loop_.tiling.cols; }
   __host__ __device__ int cluster() const { return loop_.cluster(); }
 
   // Share s of the rows, counted round the ring: s may be any number from 0.

@@ -10,18 +10,30 @@
 
 namespace cuco_ray {
 
+// What the ranks contribute. The last two need lsa.
+enum class Gathered {
+  rows,       // `mine` is [rows, k] of a
+  exchanged,  // AlltoAll: `mine` has such rows for each rank
+  weights,    // `mine` is [rows, k] of b, in the nt layout with no cluster. Rank r's give the tiles whose `matrix` is r
+};
+
 // A member of the Kernel, passed to kernels by value. It has a channel of its own. For the nt and nn layouts.
-template <class Gemm, class D> class GemmGather {
+template <class Gemm, class D, Gathered What = Gathered::rows> class GemmGather {
+  static_assert(What == Gathered::rows || D::backend == Backend::lsa, "only rows can be gathered over GIN");
   using In = typename Gemm::In;
+  static constexpr bool weights = What == Gathered::weights;
 
  public:
-  Buffer<In> all;  // [ranks * rows, k]; this rank's share is filled only where GIN sends from it
+  Buffer<In> all;  // [ranks * rows, k]; this rank's share is filled only for weights, or where GIN sends from it
 
   // Collective. `rows` is the most that a rank has.
-  GemmGather(Context& ctx, int64_t rows, int64_t k) : all(Buffer<In>::scratch(ctx, ctx.ranks * rows * k)), channel_(ctx, 1) {}
+  GemmGather(Context& ctx, int64_t rows, int64_t k) : GemmGather(ctx, Buffer<In>::scratch(ctx, ctx.ranks * rows * k)) {}
+  GemmGather(Context& ctx, Buffer<In> all) : all(all), channel_(ctx, 1) {}
 
-  // To build the Gemm from. `mine` is this rank's [rows, k], in any memory.
+  // To build the Gemm from. `mine` is in any memory. With weights, `b` and `n` stand for a and m.
   GemmProblemOf<In> problem(const In* mine, const In* b, int64_t rows, int64_t n, int64_t k) const {
+    if (weights) return {b, all.data, n, rows, k, channel_.ranks};
+    if (What == Gathered::exchanged) mine += channel_.rank * rows * k;
     return {all.data, b, channel_.ranks * rows, n, k, 1, channel_.ranks, channel_.rank, {mine}};
   }
 
@@ -30,23 +42,23 @@ template <class Gemm, class D> class GemmGather {
   __device__ __forceinline__ void run(const Gemm& gemm, const In* mine, Epilogue epilogue, Finish finish = {}) const {
     auto round = channel_.begin();
     const int rank = channel_.rank, ranks = channel_.ranks;
-    const int64_t share = int64_t(gemm.share(0).rows) * gemm.k() * sizeof(In) / 16;
+    const int64_t share = int64_t(weights ? gemm.n() : gemm.share(0).rows) * gemm.k() * sizeof(In) / 16;
     const int64_t each = detail::ceil_div<int64_t>(share, 8 * gridDim.x) * 8;
     const int64_t begin = min(blockIdx.x * each, share), end = min(begin + each, share);
-    const uint4* from = reinterpret_cast<const uint4*>(mine);
     const Buffer<uint4> to = all.template as<uint4>() + rank * share;
 
-    // Every block sends its part to the rank before this one first, which needs it first.
-    int hops = 1;
+    // Every block sends its part to the rank before this one first, which needs it first. Weights are read only from `all`.
+    int hops = weights ? 0 : 1;
     int64_t at = begin;
     const auto send = [&](const GemmCrew& crew) {
       if (hops == ranks) return false;
       const int peer = (rank + ranks - hops) % ranks;
       const bool direct = channel_.direct().has(peer);
+      const uint4* from = reinterpret_cast<const uint4*>(mine) + (What == Gathered::exchanged ? peer * share : 0);
       const int count = min(end - at, int64_t(direct ? batch * crew.size() : D::granularity / 16));
       if (at == begin) round.await(crew, peer);
       if (direct || hops == 1) {
-        uint4* target = (direct ? to.on(peer) : to.data) + at;
+        uint4* target = (direct && hops ? to.on(peer) : to.data) + at;
         for_batches<batch>(crew, count, [&](int i) { return from[at + i]; }, [&](int i, uint4 value) {
           target[i] = value;
           if (channel_.uses_gin && direct && hops == 1) to[at + i] = value;
@@ -59,9 +71,15 @@ template <class Gemm, class D> class GemmGather {
       return ++hops < ranks;
     };
     const auto arrived = [&](const GemmPlace& place) {
-      if (place.group > 0) round.wait(ncclCoopThread(), (rank + place.group) % ranks, 0);
+      if constexpr (weights) {  // a tile at the edge also loads rows of the next matrices
+        const int last = min(place.matrix + (place.cols < gemm.tile_n() ? (place.col + gemm.tile_n() - 1) / gemm.n() : 0), ranks - 1);
+        round.wait(ncclCoopThread(), Ranks::range(place.matrix, last + 1 - place.matrix), 0);
+      } else if (place.group > 0) {
+        round.wait(ncclCoopThread(), (rank + place.group) % ranks, 0);
+      }
     };
-    gemm.with(finish).run(ranks, [&](int group) { return gemm.share(rank + group); }, arrived, epilogue, send);
+    const auto group_at = [&](int group) { return weights ? GemmGroup{0, gemm.m(), (rank + group) % ranks} : gemm.share(rank + group); };
+    gemm.with(finish).run(ranks, group_at, arrived, epilogue, send);
     round.leave(ncclCoopCta());
   }
 

@@ -39,26 +39,47 @@ template <class Gemm, class D> class GemmSum {
     if constexpr (uses_gin) outbox_ = Buffer<T>::scratch(ctx, m * n), counters_ = Buffer<unsigned>::scratch(ctx, m).data;
   }
 
+  __host__ __device__ int ranks() const { return channel_.ranks; }
+
   // Each of these stands in place of gemm.run, is called by every thread, and is a whole round. `after` is as for
   // Gemm::with, but is given the sum over the ranks, on the rank that owns the row. `before` is given this rank's own.
+  // first(tile) sees each of this rank's tiles before it is sent or added.
 
   // Rank r gets the r-th share of the rows in `y`, [m / ranks, n] in any memory. Build the Gemm with .shares = ranks.
-  template <class After = detail::Unchanged, class Before = detail::Unchanged>
-  __device__ __forceinline__ void reduce_scatter(const Gemm& gemm, T* y, After after = {}, Before before = {}) const {
+  template <class After = detail::Unchanged, class Before = detail::Unchanged, class First = detail::Nothing>
+  __device__ __forceinline__ void reduce_scatter(const Gemm& gemm, T* y, After after = {}, Before before = {}, First first = {}) const {
+    const int64_t n = gemm.n();
+    reduce_scatter_to(gemm, detail::Nothing(), [&](int row, int col, Values sum, char) { Values::at(y + row * n + col) = sum; }, after, before, first);
+  }
+
+  // The same, but the sums go to two hooks, as with Tile::for_each<Batch>. Rows count from the start of the share.
+  template <class Fetch, class Use, class After = detail::Unchanged, class Before = detail::Unchanged, class First = detail::Nothing>
+  __device__ __forceinline__ void reduce_scatter_to(const Gemm& gemm, Fetch fetch, Use use, After after = {}, Before before = {}, First first = {}) const {
     auto round = channel_.begin();
-    const int64_t n = gemm.n(), share = gemm.m() / channel_.ranks;
-    T* all_rows = y - channel_.rank * share * n;
-    run(gemm, round, share, 1, after, before, [&](int row, int col, Values sum) { Values::at(all_rows + row * n + col) = sum; },
-        [](const typename Gemm::Tile&) {});
+    const int share = gemm.m() / channel_.ranks, top = channel_.rank * share;
+    run(gemm, round, share, 1, after, before, first, [&](int row, int col) { return fetch(row - top, col); },
+        [&](int row, int col, Values sum, const auto& fetched) { use(row - top, col, sum, fetched); }, detail::Nothing());
     round.leave(ncclCoopCta());
   }
 
-  // Every rank gets all of `y`, [m, n], with the same bits. m may be anything.
-  template <class After = detail::Unchanged, class Before = detail::Unchanged>
-  __device__ __forceinline__ void all_reduce(const Gemm& gemm, Buffer<T> y, After after = {}, Before before = {}) const {
+  // Half of an all-reduce, on lsa, for any m: rank r gets the r-th group of owned_rows() rows of its `y`, [m, n]. When the
+  // kernel has ended, all ranks have theirs. Peers may read them until they start the next round.
+  __host__ __device__ int owned_rows(const Gemm& gemm) const { return rows_each(gemm.m(), channel_.ranks, gemm.cluster() * Gemm::tile_m); }
+  template <class After = detail::Unchanged, class Before = detail::Unchanged, class First = detail::Nothing>
+  __device__ __forceinline__ void reduce_to_owners(const Gemm& gemm, Buffer<T> y, After after = {}, Before before = {}, First first = {}) const {
     auto round = channel_.begin();
     const int64_t n = gemm.n();
-    const auto keep = [&](int row, int col, Values sum) {
+    run(gemm, round, owned_rows(gemm), 1, after, before, first, detail::Nothing(),
+        [&](int row, int col, Values sum, char) { Values::at(y.data + row * n + col) = sum; }, detail::Nothing());
+    round.close(ncclCoopCta());
+  }
+
+  // Every rank gets all of `y`, [m, n], with the same bits. m may be anything.
+  template <class After = detail::Unchanged, class Before = detail::Unchanged, class First = detail::Nothing>
+  __device__ __forceinline__ void all_reduce(const Gemm& gemm, Buffer<T> y, After after = {}, Before before = {}, First first = {}) const {
+    auto round = channel_.begin();
+    const int64_t n = gemm.n();
+    const auto keep = [&](int row, int col, Values sum, char) {
       const Buffer<T> to = y + (row * n + col);
       if constexpr (uses_gin) return void(Values::at(to.data) = sum);
 #pragma unroll 1
@@ -68,7 +89,8 @@ template <class Gemm, class D> class GemmSum {
       if constexpr (uses_gin)
         if (tile.completes_rows(counters_)) round.put(tile, channel_.others(), y + tile.row * n, y + tile.row * n, tile.rows * n);
     };
-    run(gemm, round, rows_each(gemm.m(), channel_.ranks * laps_, gemm.cluster() * Gemm::tile_m), laps_, after, before, keep, pass_on);
+    run(gemm, round, rows_each(gemm.m(), channel_.ranks * laps_, gemm.cluster() * Gemm::tile_m), laps_, after, before, first,
+        detail::Nothing(), keep, pass_on);
     round.close(ncclCoopCta());
   }
 
@@ -86,9 +108,9 @@ template <class Gemm, class D> class GemmSum {
   }
 
   // In each lap, rank r owns the r-th group of `rows` rows.
-  template <class After, class Before, class Keep, class Kept>
+  template <class After, class Before, class First, class Fetch, class Keep, class Kept>
   __device__ __forceinline__ void run(const Gemm& gemm, Round<D>& round, int rows, int laps, After& after, Before& before,
-                                      Keep keep, Kept kept) const {
+                                      First& first, Fetch fetch, Keep keep, Kept kept) const {
     const int rank = channel_.rank, ranks = channel_.ranks;
     const int64_t n = gemm.n(), part = int64_t(laps) * rows * n;
     const auto owner_of = [&](int group) { return (rank + 1 + group) % ranks; };
@@ -101,13 +123,14 @@ template <class Gemm, class D> class GemmSum {
       const auto slot_for = [&](int turn) {
         return uses_gin ? (tile.row + shift) / Gemm::tile_m : (lap * ranks + turn) * Gemm::max_tiles(rows, n) + tile.index;
       };
+      first(tile);
       if (owner == rank) {
         round.wait(tile, senders_, slot_for(turn));
         const T* parts = inbox_.data + shift * n;
-        if (parts_ == 1) add<1, 11>(tile, parts, part, n, after, keep);
-        else if (parts_ <= 3) add<3, 6>(tile, parts, part, n, after, keep);
-        else add<7, 3>(tile, parts, part, n, after, keep);
-        return kept(tile);
+        if (parts_ == 1) add<1, 11>(tile, parts, part, n, after, fetch, keep);
+        else if (parts_ <= 3) add<3, 6>(tile, parts, part, n, after, fetch, keep);
+        else add<7, 3>(tile, parts, part, n, after, fetch, keep);
+        return void(kept(tile));
       }
       const Buffer<T> landing = inbox_ + (turn / chain_ * part + shift * n);
       if constexpr (uses_gin) {  // a network wants long messages, so whole rows travel together
@@ -126,10 +149,15 @@ template <class Gemm, class D> class GemmSum {
     });
   }
 
-  // The loads from the first Peers parts overlap, for Batch rows at a time.
-  template <int Peers, int Batch, class After, class Keep>
-  __device__ __forceinline__ void add(const typename Gemm::Tile& tile, const T* parts, int64_t part, int64_t n, After& after, Keep& keep) const {
-    struct Fetched { Values of[Peers]; };
+  // The loads from the first Peers parts overlap, for Batch rows at a time, or fewer if `more` needs registers too.
+  template <int Peers, int Batch, class After, class More, class Keep>
+  __device__ __forceinline__ void add(const typename Gemm::Tile& tile, const T* parts, int64_t part, int64_t n, After& after, More& more,
+                                      Keep& keep) const {
+    struct Fetched {
+      Values of[Peers];
+      decltype(more(0, 0)) extra;
+    };
+    constexpr int batch = std::max<int>(Batch * (Peers + 1) / (Peers + 1 + (sizeof(Fetched::extra) + 12) / 16), 1);
     const int peers = parts_;
     const auto sent = [&](int peer, int row, int col) { return load_vector(&Values::at(parts + peer * part + row * n + col), CachePolicy::streaming); };
     const auto fetch = [&](int row, int col) {
@@ -137,9 +165,10 @@ template <class Gemm, class D> class GemmSum {
 #pragma unroll
       for (int i = 0; i < Peers; ++i)
         if (i < peers) fetched.of[i] = sent(i, row, col);
+      fetched.extra = more(row, col);
       return fetched;
     };
-    tile.template for_each<Batch>(fetch, [&](int row, int col, Values mine, const Fetched& fetched) {
+    tile.template for_each<batch>(fetch, [&](int row, int col, Values mine, const Fetched& fetched) {
       float totals[Values::size] = {};
       const auto add_in = [&](Values values) {
 #pragma unroll
@@ -151,7 +180,7 @@ template <class Gemm, class D> class GemmSum {
       if constexpr (Peers == 7)
 #pragma unroll 1
         for (int i = Peers; i < peers; ++i) add_in(sent(i, row, col));
-      keep(row, col, Values::of([&](int j) { return after(row, col + j, totals[j]); }));
+      keep(row, col, Values::of([&](int j) { return after(row, col + j, totals[j]); }), fetched.extra);
     });
   }
 };

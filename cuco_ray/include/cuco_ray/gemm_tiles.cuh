@@ -112,6 +112,11 @@ template <class T> class GemmTileOf : public GemmPlace, public GemmCrew {
     }
   }
 
+  // Changes the tile, from for_each's `use`. Every pass gives a thread the same places, so it needs no sync().
+  __device__ __forceinline__ void set(int r, int c, Values value) const {
+    Values::at(const_cast<T*>(values_) + (r - row) * pitch_ + (c - col)) = value;
+  }
+
   // Writes the tile to its place in a matrix.
   __device__ __forceinline__ void store(T* matrix, int64_t stride, CachePolicy cache = CachePolicy::normal) const {
     scatter(1, [&](int r, int) { return matrix + r * stride; }, cache);
@@ -172,6 +177,11 @@ __device__ __forceinline__ float swiglu(float gate, float up) { return __fdivide
 
 struct Unchanged {
   __device__ __forceinline__ float operator()(int, int, float sum) const { return sum; }
+};
+
+// In place of a hook on the tile, or of one that fetches.
+struct Nothing {
+  template <class... Any> __device__ __forceinline__ char operator()(const Any&...) const { return 0; }
 };
 
 struct Tiling {

@@ -21,6 +21,8 @@ class Lowering(Record):
     source: str | None = None  # only if it is verified
     method: Literal["rules", "llm"] | None = None
     model: str = ""
+    rules: tuple[str, ...] = ()  # the fusion rules that wrote it
+    not_fused: tuple[str, ...] = ()  # why none did
     message: str = ""  # which call could not be lowered, and why
 
     @property

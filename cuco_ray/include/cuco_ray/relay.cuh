@@ -1,0 +1,287 @@
+// Collectives and the loops around them in one kernel, piece by piece, over LSA. The fusion rules emit it.
+// The data is so many *units*, such as rows, and a block takes a *piece* of them through all the stages. It depends only
+// on the peers' block with its number. What peers read lies in *cells*, which are reused and so stay in L2; tensors
+// need no window. An array is [shares, units, width], where shares is 1, or `ranks` on the wide side of a collective.
+//
+// Example: y = twice every rank's x, gathered.
+//   #include <cuco_ray/relay.cuh>
+//
+//   CUCO_DIRECTIVE(lsa, cta, fused, peer, 65536);
+//   using namespace cuco_ray::loops;
+//
+//   struct Twice {
+//     const float* x;
+//     float* sent;
+//     template <int Lanes> __device__ auto fetch(int i) const { return load<Lanes>(x + i); }
+//     template <int Lanes> __device__ void at(int i, Pack<float, Lanes> values) const {
+//       for (int l = 0; l < Lanes; ++l) values[l] *= 2;
+//       store(sent + i, values);
+//     }
+//   };
+//
+//   __global__ void gather(Relay<Directive> relay, Pass<Twice, 1> twice, Cells<float> sent, Whole<float> y) {
+//     relay.run([&](auto& piece) {
+//       piece.template each<1, 4>(twice, [&](Twice& loop, int share) { loop.sent = piece[sent].base(share); });
+//       piece.meet();
+//       piece.copy(piece[y], piece[sent].gathered());
+//     });
+//   }
+//
+//   struct Kernel {
+//     Relay<Directive> relay;
+//     Cells<float> sent;
+//
+//     explicit Kernel(cuco_ray::Context& ctx)
+//         : relay(ctx, {.units = ctx.dim("n"), .bytes = 4, .grain = 64}), sent(relay.cells<float>(ctx, 1, 1, 2)) {}
+//
+//     void step(cuco_ray::Context& ctx) {
+//       relay.cut(ctx.dim("n"));
+//       relay.launch(gather, ctx, relay.pass(Twice(ctx.tensor("x").as<float>()), {ctx.dim("n")}, 1), sent,
+//                    relay.whole(ctx.tensor("y").as<float>(), 1, ctx.ranks));
+//     }
+//   };
+//   CUCO_KERNEL(Kernel)
+#pragma once
+#include <cuco_ray/collectives_kernels.cuh>
+#include <cuco_ray/relay_spans.cuh>
+
+namespace cuco_ray::loops {
+
+struct RelayShape {
+  int64_t units, bytes;  // the most units that a step has, and what a block reads for each
+  int grain = 1;         // a piece is a multiple of so many units
+};
+
+// The same on every rank.
+struct RelayTuning {
+  int threads = 256;    // of a block: a power of two from 32
+  int resident = 768;   // threads on an SM
+  int piece_kib = 64;   // what a block reads for a piece, at most, unless one unit has more
+  bool prefetch = true;
+};
+
+// A functor of loops.cuh with its extents. An element-wise one has `fetch` for its loads, whose result `at` takes last.
+template <class Body, int Axes> struct Pass {
+  Body body;
+  Divisor extents[Axes], piece;  // `piece` counts the indices in one share of a whole piece
+  uint32_t width, shares, columns;
+};
+
+template <class D> class Piece;
+
+// A member of the Kernel, passed to kernels by value. All ranks need the same ctx.sms.
+template <class D> class Relay {
+  static_assert(D::backend == Backend::lsa, "a Relay needs the lsa backend");
+
+ public:
+  // Collective.
+  Relay(Context& ctx, RelayShape shape, RelayTuning tuning = {})
+      : tuning_(tuning), grain_(shape.grain), blocks_(ctx.sms * std::max(tuning.resident / tuning.threads, 1)), link_(ctx, 2 * blocks_) {
+    const int64_t bytes = std::max<int64_t>(shape.bytes, 1);
+    least_ = in_grains(16 * tuning.threads / bytes);
+    most_ = in_grains(std::min(int64_t(tuning.piece_kib) * 1024 / bytes, std::max<int64_t>(cdiv(shape.units, blocks_), least_)));
+    blocks_ = std::clamp<int64_t>(cdiv(shape.units, std::min(least_, most_)), 1, blocks_);
+  }
+
+  // Collective. One set is enough if a meet() lies between the peers' last use of a piece's cells and the next piece's
+  // first. Otherwise pieces take two sets in turn.
+  template <class T> Cells<T> cells(Context& ctx, int64_t width, int shares, int sets) const {
+    const int64_t size = cdiv(most_ * width, 128) * 128;
+    return {Buffer<T>::scratch(ctx, size * shares * sets * blocks_), int(width), shares, sets, int(size)};
+  }
+
+  // In each step, ahead of the three below. Every block gets about as many pieces.
+  void cut(int64_t units) {
+    if (units >> 31) throw std::runtime_error("a Relay has too many units");
+    const int64_t turns = std::max<int64_t>(cdiv(units, int64_t(blocks_) * most_), 1);
+    units_ = units, each_ = std::min(most_, std::max(in_grains(cdiv(units, blocks_ * turns)), least_));
+  }
+
+  // An array in full. Peers can read it if it is given as a Buffer, after a meet().
+  template <class T> Whole<T> whole(Buffer<T> memory, int64_t width, int shares) const { return {memory, int(width), shares}; }
+  template <class T> Whole<T> whole(const T* data, int64_t width, int shares) const {
+    Buffer<T> memory;
+    memory.data = const_cast<T*>(data);
+    return whole(memory, width, shares);
+  }
+
+  // The indices, in order, are [shares, units, any width]. `columns` is for a row-wise functor.
+  template <class Body, int Axes> Pass<Body, Axes> pass(Body body, const int64_t (&extents)[Axes], int shares, int64_t columns = 0) const {
+    Pass<Body, Axes> made{body};
+    int64_t total = 1;
+    for (int axis = 0; axis < Axes; ++axis) made.extents[axis] = Divisor(extents[axis]), total *= extents[axis];
+    if (total >> 31) throw std::runtime_error("a loop has too many elements");
+    made.width = units_ ? total / shares / units_ : 0, made.shares = shares, made.columns = columns;
+    made.piece = Divisor(int64_t(each_) * made.width);
+    return made;
+  }
+
+  // Starts kernel(*this, arguments...), unless there are no units.
+  template <class... Parameters> void launch(void (*kernel)(Relay, Parameters...), Context& ctx, std::type_identity_t<Parameters>... arguments) const {
+    ctx.before_waiting_kernel();
+    if (units_) cuco_ray::detail::launch(kernel, std::min(cdiv(units_, each_), blocks_), tuning_.threads, true, ctx.stream, *this, arguments...);
+  }
+
+  // Calls work(Piece&) for each of the block's pieces. With `meet_first` the peers' earlier kernels have ended by then,
+  // and with `meet_last` the peers have finished reading here when the kernel ends.
+  template <class Work> __device__ __forceinline__ void run(Work work, bool meet_first = false, bool meet_last = false) const {
+    cuco_ray::detail::follow_stream();
+    Piece<D> piece(*this);
+    if (meet_first) piece.meet();
+    for (piece.number = blockIdx.x; int64_t(piece.number) * each_ < units_; piece.number += gridDim.x, piece.turn_ ^= 1) {
+      piece.first = piece.number * each_, piece.units = min(each_, units_ - piece.first);
+      work(piece);
+      __syncthreads();
+    }
+    if (meet_last) piece.meet();
+    if (threadIdx.x == 0) piece.tally(0) = piece.meetings_, piece.tally(1) = piece.turn_;
+  }
+
+ private:
+  friend class Piece<D>;
+  RelayTuning tuning_;
+  int grain_, blocks_, least_, most_, units_ = 0, each_ = 1;
+  cuco_ray::detail::Link<D> link_;
+
+  int in_grains(int64_t units) const { return std::max<int64_t>(cdiv(units, grain_), 1) * grain_; }
+};
+
+// The whole block makes each call. Only meet() synchronises it.
+template <class D> class Piece {
+ public:
+  const int rank, ranks;
+  int number = 0, first = 0, units = 0;
+
+  template <class T> __device__ __forceinline__ Span<T> operator[](const Whole<T>& array) const {
+    const int64_t share = int64_t(relay_.units_) * array.width, origin = int64_t(first) * array.width;
+    return {array.memory + origin, share, share, origin, units * array.width, array.shares, rank, ranks, rank};
+  }
+  template <class T> __device__ __forceinline__ Span<T> operator[](const Cells<T>& cells) const {
+    const int64_t set = blockIdx.x * cells.sets + (turn_ & (cells.sets - 1));
+    return {cells.memory + set * cells.shares * cells.size, cells.size, int64_t(relay_.units_) * cells.width,
+            int64_t(first) * cells.width, units * cells.width, cells.shares, rank, ranks, rank};
+  }
+
+  // Returns when the peers' blocks have come this far. Each then sees what the others have written.
+  __device__ __forceinline__ void meet() {
+    const auto& link = relay_.link_;
+    const Ranks others = Ranks::range(0, ranks).without(rank);
+    ++meetings_;
+    __syncthreads();
+    link.share(ncclCoopCta(), others, [&](int peer) { link.raise(peer, 2 * blockIdx.x, meetings_, cuda::memory_order_release); });
+    link.poll(ncclCoopCta(), others, "the same piece of a relay", 2 * blockIdx.x, meetings_);
+  }
+
+  // Asks for the piece's part of an array in L2, so that memory stays busy while the block waits for its peers.
+  template <class T> __device__ __forceinline__ void prefetch(const Whole<T>& array) const {
+    constexpr int chunk = 4096;
+    if (!relay_.tuning_.prefetch || threadIdx.x % 32) return;
+    const Span<T> span = (*this)[array];
+    for (int share = 0; share < span.shares; ++share) {
+      const char* begin = reinterpret_cast<const char*>(span.at(share));
+      const int skipped = -reinterpret_cast<uintptr_t>(begin) % 16, bytes = (int(span.count * sizeof(T)) - skipped) / 16 * 16;
+      for (int at = threadIdx.x / 32 * chunk; at < bytes; at += blockDim.x / 32 * chunk) prefetch_l2(begin + skipped + at, min(chunk, bytes - at));
+    }
+  }
+
+  // Runs an element-wise functor, with the loads of Batch calls in flight. bind(Body&, share) may redirect its pointers.
+  template <int Lanes, int Batch, class Body, int Axes, class Bind = Unbound>
+  __device__ __forceinline__ void each(const Pass<Body, Axes>& pass, Bind bind = {}) const {
+    const auto fetch = [](const Body& body, auto... index) { return body.template fetch<Lanes>(index...); };
+    using Loaded = decltype(visit(pass, bind, 0, fetch));
+    const int count = ((pass.shares - 1) * pass.piece.value + units * pass.width) / Lanes;
+    for_batches<Batch>(
+        ncclCoopCta(), count, [&](int i) { return has(pass, i * Lanes) ? visit(pass, bind, i * Lanes, fetch) : Loaded{}; },
+        [&](int i, const Loaded& loaded) {
+          if (has(pass, i * Lanes)) visit(pass, bind, i * Lanes, [&](const Body& body, auto... index) { body.template at<Lanes>(index..., loaded); });
+        });
+  }
+
+  // Runs a row-wise functor. Part of a warp takes a row, or the whole block if the rows are long and few.
+  template <int Lanes, class Body, int Axes, class Bind = Unbound>
+  __device__ __forceinline__ void each_row(const Pass<Body, Axes>& pass, Bind bind = {}) const {
+    const int count = (pass.shares - 1) * pass.piece.value + units * pass.width;
+    int shift = 0;
+    while (shift < 5 && (2 * Lanes << shift) < pass.columns) ++shift;
+    if (pass.columns > 128 * Lanes && 64 * count <= blockDim.x) shift = __ffs(blockDim.x) - 1;
+#pragma unroll 1
+    for (int top = 0; top < count; top += blockDim.x >> shift) {
+      const int i = top + (threadIdx.x >> shift);
+      const Row row = {int(threadIdx.x) & ((1 << shift) - 1), 1 << shift, i < count && has(pass, i)};
+      visit(pass, bind, row.exists ? i : 0, [&](const Body& body, auto... index) { body.template at<Lanes>(row, index...); });
+    }
+  }
+
+  // Copies every share of `to` from that of `from`.
+  template <class T> __device__ __forceinline__ void copy(const Span<T>& to, const Span<T>& from) const {
+    if (!to.in_vectors() || !from.in_vectors()) {
+#pragma unroll 1
+      for (int share = 0; share < to.shares; ++share)
+        for (int i = threadIdx.x; i < to.count; i += blockDim.x) to.at(share)[i] = from.at(share)[i];
+      return;
+    }
+    const int vectors = to.count * sizeof(T) / 16;
+    const auto place = [&](const Span<T>& span, int i) {
+      const int turn = to.shares == 1 ? 0 : unsigned(i) / unsigned(vectors);
+      return reinterpret_cast<uint4*>(span.at(share_at(turn, to.shares))) + (i - turn * vectors);
+    };
+    for_batches<4>(ncclCoopCta(), to.shares * vectors, [&](int i) { return *place(from, i); }, [&](int i, uint4 bits) { *place(to, i) = bits; });
+  }
+
+  // ReduceScatter: `to` gets this rank's share of every rank's `from`, reduced in order of rank.
+  template <class T> __device__ __forceinline__ void reduce_scatter(const Span<T>& to, const Span<T>& from, ncclRedOp_t op) const {
+    cuco_ray::detail::reduce_bytes<T>(op, ranks, [&](int peer) { return bytes(from.on(peer).at(rank)); }, rank,
+                                      [&](int) { return bytes(to.at(0)); }, 0, to.count * sizeof(T));
+  }
+
+  // AllReduce: each rank reduces a part for all. Every rank's `to`, which may be `from`, is whole after the next meet().
+  template <class T> __device__ __forceinline__ void all_reduce(const Span<T>& to, const Span<T>& from, ncclRedOp_t op) const {
+    const cuco_ray::detail::Part part(to.count * sizeof(T), rank, ranks);
+    cuco_ray::detail::reduce_bytes<T>(op, ranks, [&](int peer) { return bytes(from.on(peer).at(0)); }, Ranks::range(0, ranks),
+                                      [&](int peer) { return bytes(to.on(peer).at(0)); }, part.begin, part.end);
+  }
+
+ private:
+  friend class Relay<D>;
+  const Relay<D>& relay_;
+  uint64_t meetings_;  // of this block, since the Relay was made
+  unsigned turn_;      // which set of cells is next
+
+  __device__ __forceinline__ explicit Piece(const Relay<D>& relay)
+      : rank(relay.link_.rank), ranks(relay.link_.ranks), relay_(relay), meetings_(tally(0)), turn_(tally(1)) {}
+
+  __device__ __forceinline__ uint64_t& tally(int which) const { return relay_.link_.tally(2 * blockIdx.x + which, rank); }
+  __device__ __forceinline__ static char* bytes(void* data) { return static_cast<char*>(data); }
+
+  // Each rank starts with its own share, so that they do not all turn to one peer.
+  __device__ __forceinline__ int share_at(int turn, int shares) const {
+    return shares == 1 ? 0 : rank + turn < shares ? rank + turn : rank + turn - shares;
+  }
+
+  // The last piece may be short, which leaves a gap after each share.
+  template <class P> __device__ __forceinline__ bool has(const P& pass, uint32_t i) const {
+    return i - pass.piece.into(i) * pass.piece.value < units * pass.width;
+  }
+
+  // Calls action(body, index...) for the piece's i-th index.
+  template <class Body, int Axes, class Bind, class Action>
+  __device__ __forceinline__ auto visit(const Pass<Body, Axes>& pass, Bind& bind, uint32_t i, Action action) const {
+    const uint32_t turn = pass.piece.into(i), share = share_at(turn, pass.shares);
+    uint32_t index[Axes] = {(share * relay_.units_ + first) * pass.width + i - turn * pass.piece.value};
+#pragma unroll
+    for (int axis = Axes - 1; axis > 0; --axis) {
+      const uint32_t outer = pass.extents[axis].into(index[0]);
+      index[axis] = index[0] - outer * pass.extents[axis].value, index[0] = outer;
+    }
+    Body body = pass.body;
+    bind(body, int(share));
+    return spread(action, body, index, std::make_integer_sequence<int, Axes>());
+  }
+
+  template <class Action, class Body, int... Axis>
+  __device__ __forceinline__ static auto spread(Action& action, const Body& body, const uint32_t* index, std::integer_sequence<int, Axis...>) {
+    return action(body, int(index[Axis])...);
+  }
+};
+
+}  // namespace cuco_ray::loops

@@ -1,0 +1,79 @@
+// Where a functor's elements lie when they are spread over the ranks, for relay.cuh and gemm_loops.cuh.
+#pragma once
+#include <cuco_ray/channel_memory.cuh>
+#include <cuco_ray/loops.cuh>
+
+namespace cuco_ray::loops {
+
+// Divides numbers below 2^31 with a multiplication and a shift.
+struct Divisor {
+  uint32_t value = 1, factor = 1, shift = 0;
+
+  Divisor() = default;
+  explicit Divisor(int64_t by) : value(std::clamp<int64_t>(by, 1, INT32_MAX)) {
+    while (uint64_t{1} << shift < value) ++shift;
+    factor = (((uint64_t{1} << shift) - value) << 32) / value + 1;
+  }
+  __device__ __forceinline__ uint32_t into(uint32_t number) const { return (__umulhi(number, factor) + number) >> shift; }
+};
+
+// Stands in for a functor's pointer. Share s of the indices lies on rank s, moved back by s * step.
+template <class T> struct Striped {
+  Buffer<T> memory;
+  Divisor share;
+  int64_t step = 0;
+
+  __device__ __forceinline__ T* operator+(int64_t index) const {
+    const int holder = share.into(index);
+    return memory.on(holder) + (index - holder * step);
+  }
+  __device__ __forceinline__ T& operator[](int64_t index) const { return *(*this + index); }
+};
+
+// An array of [shares, units, width] in full, and room for each block's piece of one.
+template <class T> struct Whole {
+  Buffer<T> memory;
+  int width, shares;
+};
+template <class T> struct Cells {
+  Buffer<T> memory;
+  int width, shares, sets, size;
+};
+
+// A piece's part of either: `count` elements of each share.
+template <class T> struct Span {
+  static constexpr int same = -1;  // as the share that is asked for
+  Buffer<T> memory;
+  int64_t apart, share_size, origin;
+  int count, shares, rank, ranks;
+  int holder, held = same;
+
+  // The same on a peer.
+  __device__ __forceinline__ Span on(int peer) const { return {memory, apart, share_size, origin, count, shares, rank, ranks, peer}; }
+  // What a collective delivers. Share s is rank s's only share, or else the one that rank s has for this rank.
+  __device__ __forceinline__ Span gathered() const { return {memory, apart, share_size, origin, count, ranks, rank, ranks, same, 0}; }
+  __device__ __forceinline__ Span exchanged() const { return {memory, apart, share_size, origin, count, ranks, rank, ranks, same, rank}; }
+
+  __device__ __forceinline__ T* at(int share) const {
+    const int peer = holder == same ? share : holder;
+    return (peer == rank ? memory.data : memory.on(peer)) + (held == same ? share : held) * apart;
+  }
+  // For a functor: with the indices of the array in full, this pointer leads to the piece's part of that share.
+  __device__ __forceinline__ T* base(int share) const { return at(share) - (share * share_size + origin); }
+
+  __device__ __forceinline__ bool in_vectors() const {
+    return (reinterpret_cast<uintptr_t>(memory.data) | count * sizeof(T) | (shares > 1 ? apart * sizeof(T) : 0)) % 16 == 0;
+  }
+};
+
+// For a functor whose pointers stay as they are.
+struct Unbound {
+  template <class Body> __device__ __forceinline__ void operator()(Body&, int) const {}
+};
+
+// Whether `lanes` divides all of `sizes`.
+inline bool divides(int lanes, std::initializer_list<int64_t> sizes) {
+  return std::all_of(sizes.begin(), sizes.end(), [&](int64_t size) { return size % lanes == 0; });
+}
+
+}  // namespace cuco_ray::loops

@@ -1,0 +1,56 @@
+"""The fast path's second stage under the judge: fused kernels where rules fit, and the plain lowering behind them."""
+
+from cuco_ray.model.directive import CommBackend
+from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.job import Job
+from cuco_ray.model.served import Served
+from cuco_ray.model.source import read_knobs, with_knobs
+from cuco_ray.search import design_space
+from cuco_ray.search.fast_path.fusion import Design, Plan, plan
+from cuco_ray.search.fast_path.lowering import Lowering, lower
+from cuco_ray.search.protocols import Judge, LanguageModel
+
+
+def planned(job: Job, backend: CommBackend) -> Plan:
+    """For the job's first shape, unless that is only the simulator's."""
+    return plan(job.workload, backend, job.ranks, next((name for name in job.shapes if name != "sim"), "default"))
+
+
+async def judged(design: Design, backend: CommBackend, judge: Judge) -> Lowering:
+    source = design.source
+    verdict = await judge(source)
+    # Peers that add into one inbox round more often than a tight tolerance may allow.
+    exact = with_knobs(source, {knob.name: 1 for knob in read_knobs(source) if knob.name.endswith("_chain")})
+    if verdict.status == "rejected" and verdict.stage in ("check", "simulate") and exact != source:
+        source, verdict = exact, await judge(exact)
+    if verdict.ok:
+        return Lowering(backend=backend, verdict=verdict, source=source, method="rules", rules=design.rules)
+    message = f"The judge did not accept the kernel of {', '.join(design.rules)}: {verdict.message}"
+    return Lowering(backend=backend, verdict=verdict, message=message)
+
+
+async def best(
+    job: Job,
+    hardware: Hardware,
+    judge: Judge,
+    llm: LanguageModel | None,
+    backend: CommBackend,
+    served: Served | None = None,
+) -> Lowering:
+    """The first fused kernel that the judge accepts, or the fastest where times are measured. Else the plain one."""
+    if backend in design_space.refused(hardware):
+        return await lower(job, hardware, judge, llm, backend, served)
+    found, tried = planned(job, backend), []
+    for design in found.designs:
+        tried.append(attempt := await judged(design, backend, judge))
+        if attempt.ok and (attempt.verdict.timing != "measured" or attempt.verdict.ci is None):
+            return attempt
+    fused = max((each for each in tried if each.ok), key=lambda each: each.verdict.speedup or 0, default=None)
+    plain = await lower(job, hardware, judge, None if fused else llm, backend, served)
+    reasons = [each.message for each in tried] or [str(finding) for finding in found.findings]
+    if fused:
+        ours, theirs = fused.verdict.ci, plain.verdict.ci
+        if not ours or not theirs or theirs[0] <= ours[1]:
+            return fused
+        reasons = [f"The kernel of {', '.join(fused.rules)} is slower here, at {fused.verdict.speedup:.2f}×."]
+    return plain.model_copy(update={"not_fused": tuple(reasons)})

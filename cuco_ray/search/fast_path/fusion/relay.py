@@ -1,0 +1,292 @@
+"""A chain as one kernel of relay.cuh: where each buffer's piece lies, and which stages come between two meetings."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from cuco_ray.codegen.cxx import c_type
+from cuco_ray.codegen.domain import ONE, ZERO, count
+from cuco_ray.codegen.functor import Form, functor
+from cuco_ray.model import graph
+from cuco_ray.model.dtypes import ITEM_SIZES
+from cuco_ray.model.size import Size
+from cuco_ray.search.fast_path.fusion import indexing
+from cuco_ray.search.fast_path.fusion.chain import Chain
+from cuco_ray.search.fast_path.fusion.rules import needless_barriers
+from cuco_ray.search.fast_path.fusion.scope import Scope
+from cuco_ray.search.fast_path.fusion.step import RANKS, Fusion, Move
+
+_FLAT_GRAIN = 64  # so that pieces start on a cache line
+_BYTES_IN_FLIGHT = 64  # of a thread
+_MANY_TERMS = 96  # with more, a functor needs more than the 80 registers that 768 threads leave it
+
+
+@dataclass(eq=False)
+class _Array:
+    """A `Whole` or `Cells` of the kernel."""
+
+    name: str
+    type: str
+    width: str
+    shares: str
+    memory: str = ""  # none for cells
+    uses: list[int] = field(default_factory=list)  # of cells: the levels from the first store to the peers' last load
+    sets: int = 1
+
+
+@dataclass(frozen=True)
+class _Span:
+    array: _Array
+    seen: str = ""  # as a collective delivers it: all_gather, all_to_all or shift
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class _Stage:
+    level: int  # how many trips between the ranks come before it
+    node: int
+    kind: str
+    reads: set[str]
+    writes: set[str]
+    values: dict[str, Any]
+
+
+def fusion(chain: Chain, rules: list[str]) -> Fusion:
+    made = Fusion("relaying", rules, frozenset(chain.nodes), lambda scope: _Writer(chain, made, scope).write())
+    return made
+
+
+def is_pulled(chain: Chain, at: int) -> bool:
+    """Whether the peers read what is sent where an earlier kernel has left it."""
+    step, send = chain.step, chain.moves[at].send
+    untouched = not any(send.buffer in step.writes[other] for other in chain.nodes if other != at)
+    return step.is_reachable(send) and untouched and not chain.by_mail(at)
+
+
+class _Writer:
+    def __init__(self, chain: Chain, made: Fusion, scope: Scope) -> None:
+        self.chain, self.made, self.scope, self.step = chain, made, scope, chain.step
+        self.arrays: dict[object, _Array] = {}
+        self.stages: list[_Stage] = []
+        self.mails: list[dict[str, str]] = []
+        self.peers: dict[str, str] = {}
+        self.passes: list[dict[str, Any]] = []
+        self.multiples: set[Size] = set()
+        self.meetings: list[int] = []  # the levels that one precedes, once for each exchange that needs it
+        self.pulled: dict[int, _Array] = {}
+        self.loaded: dict[int, dict[str, _Span]] = defaultdict(dict)  # by loop and buffer: where it lies instead
+        self.stored: dict[int, dict[str, _Span]] = defaultdict(dict)
+        self.start: dict[int, int] = {}
+        self.end: dict[int, int] = {}
+        for at in chain.nodes:
+            self.start[at] = max((self.end[before] for before in self.step.follows[at] & self.end.keys()), default=0)
+            self.end[at] = self.start[at] + (self._trips(at) if at in chain.moves else 0)
+
+    def _trips(self, at: int) -> int:
+        if self.chain.by_mail(at):
+            return 1
+        return (self.chain.moves[at].op == "all_reduce") + (not is_pulled(self.chain, at))
+
+    def write(self) -> str:
+        chain, scope, typical = self.chain, self.scope, self.step.domain.typical
+        for at, move in sorted(chain.moves.items()):
+            (self._by_mail if chain.by_mail(at) else self._by_cells)(at, move)
+        for at in sorted(chain.members):
+            self._pass(at)
+        for cells in (array for array in self.arrays.values() if not array.memory and array.uses):
+            cells.sets = 1 if any(not min(cells.uses) < level <= max(cells.uses) for level in self.meetings) else 2
+        still_read = [at for at, array in self.pulled.items() if max(array.uses) >= max(self.meetings, default=0)]
+        meet_last = not all(needless_barriers.meets_again(self.step, self.made, chain.moves[at]) for at in still_read)
+        shares_a_trip = len({self.end[at] for at in chain.moves if self._trips(at)}) < sum(
+            map(bool, map(self._trips, chain.moves))
+        )
+        if (self.pulled and not meet_last) or shares_a_trip:
+            self.made.rules.append(needless_barriers.NAME)
+
+        heavy = any(len(member.loop.terms) > _MANY_TERMS for member in chain.members.values())
+        few = typical(chain.units) <= 128 and chain.widest >= 2048
+        scope.include("relay_mail.cuh" if self.mails else "relay.cuh")
+        prefetched = self._prefetched()
+        return scope.render(
+            "relay.cuh.j2",
+            units=scope.host(chain.units),
+            bytes=scope.host(self._footprint()),
+            grain=_FLAT_GRAIN if chain.is_flat else 1,
+            threads=scope.knob("threads", 512 if few else 256, (128, 256, 512, 1024)),
+            resident=scope.knob("resident", 512 if heavy or few else 768, (512, 768, 1024, 2048), "threads on an SM"),
+            piece_kib=scope.knob("piece_kib", 64, (16, 32, 64, 128, 256), "what a block touches for a piece"),
+            prefetch=scope.knob("prefetch", 1, (0, 1)) if prefetched else "false",
+            prefetched=prefetched,
+            arrays=list(self.arrays.values()),
+            passes=self.passes,
+            mails=self.mails,
+            peers=self.peers,
+            stages=self._in_order(),
+            multiples=sorted(scope.host(size) for size in self.multiples),
+            meet_first=bool(self.pulled),
+            meet_last=meet_last,
+        )
+
+    def _array(self, key: object, wish: str, buffer: str, share: Size, in_shares: bool, memory: str = "") -> _Array:
+        if key not in self.arrays:
+            name, kind = self.scope.names.new(wish), c_type(self.step.buffers[buffer].dtype)
+            width = self.scope.host(self.step.domain.quotient(share, self.chain.units) or ONE)
+            self.arrays[key] = _Array(name, kind, width, "ranks" if in_shares else "1", memory)
+        return self.arrays[key]
+
+    def _whole(self, view: graph.View, share: Size, in_shares: bool, *, written: bool = False) -> _Span:
+        memory, key = self.scope.pointer(view, written=written), (view.buffer, view.offset, share, in_shares)
+        return _Span(self._array(key, f"{view.buffer}_whole", view.buffer, share, in_shares, memory))
+
+    def _cells(self, at: int, view: graph.View, in_shares: bool, side: str) -> _Array:
+        return self._array((at, side), f"{view.buffer}_{side}", view.buffer, self.chain.moves[at].count, in_shares)
+
+    def _stage(self, level: int, at: int, kind: str, *, to: _Span | None = None, source: _Span, **values: Any) -> None:
+        move = self.chain.moves[at]
+        reads, writes = {source.array.name, move.send.buffer}, {to.array.name} if to else set()
+        writes |= {move.recv.buffer} if to and to.array.memory else set()
+        self.stages.append(_Stage(level, at, kind, reads, writes, {"to": to, "source": source, "move": move, **values}))
+
+    def _by_mail(self, at: int, move: Move) -> None:
+        source = self._whole(move.send, move.count, move.sends_shares)
+        to = self._whole(move.recv, move.count, move.receives_shares, written=True)
+        name = self.scope.names.new(f"{move.send.buffer}_mail")
+        self.mails.append({"name": name, "type": source.array.type, "width": source.array.width})
+        peers = {"target": move.target and self._peer(move.target), "sender": move.source and self._peer(move.source)}
+        self._stage(self.start[at], at, "post", source=source, mail=name, **peers)
+        self._stage(self.end[at], at, "collect", to=to, source=source, mail=name, **peers)
+
+    def _peer(self, rank: str) -> str:
+        """The name of a parameter of the kernel that holds it."""
+        name = self.scope.names.new("peer")
+        self.peers[name] = self.scope.host(rank)
+        return name
+
+    def _by_cells(self, at: int, move: Move) -> None:
+        level, users = self.start[at], self._users(at, move)
+        if is_pulled(self.chain, at):
+            window = self.scope.window(move.send)
+            key, wish = (at, "pulled"), f"{move.send.buffer}_shared"
+            source = self.pulled[at] = self._array(key, wish, move.send.buffer, move.count, move.sends_shares, window)
+        else:
+            source, maker = self._cells(at, move.send, move.sends_shares, "cells"), self._maker(at, move)
+            if maker is None:
+                send = self._whole(move.send, move.count, move.sends_shares)
+                self._stage(level, at, "copy", to=_Span(source), source=send)
+            else:
+                self.stored[maker][move.send.buffer] = _Span(source)
+            source.uses.append(level if maker is None else self.start[maker])
+            self.meetings.append(level := level + 1)
+        source.uses.append(level)
+
+        def recv() -> _Span:
+            return self._whole(move.recv, move.count, move.receives_shares, written=True)
+
+        last = max((self.start[user] for user in users), default=self.end[at])
+        if move.op == "reduce_scatter":
+            result = _Span(self._cells(at, move.recv, False, "sums")) if users else recv()
+            self._stage(level, at, move.op, to=result, source=_Span(source))
+        elif move.op == "all_reduce":
+            result = _Span(self._cells(at, move.recv, False, "sums") if source.memory else source)
+            result.array.uses += [level, last] if source.memory else []
+            self._stage(level, at, move.op, to=result, source=_Span(source))
+            self.meetings.append(level + 1)
+        else:
+            result = _Span(source, move.op, move.source and self._peer(move.source))
+            source.uses.append(last)
+        for user in users:
+            self.loaded[user][move.recv.buffer] = result
+        if not users and move.op != "reduce_scatter":
+            self._stage(self.end[at], at, "copy", to=recv(), source=result)
+
+    def _maker(self, at: int, move: Move) -> int | None:
+        """The loop that can store what is sent straight into the cells."""
+        step, buffer = self.step, move.send.buffer
+        writer = step.writer(at, buffer)
+        if writer is None or writer not in self.chain.members or buffer in self.chain.members[writer].across:
+            return None
+        return writer if step.fills(writer, buffer) and step.readers(writer, buffer) == [at] else None
+
+    def _users(self, at: int, move: Move) -> list[int]:
+        """The loops that use the result, if they are all here and need it in no other place."""
+        readers, members = self.step.readers(at, move.recv.buffer) or [], self.chain.members
+        here = all(reader in members and move.recv.buffer not in members[reader].across for reader in readers)
+        return readers if here else []
+
+    def _pass(self, at: int) -> None:
+        member, step, scope = self.chain.members[at], self.step, self.scope
+        loaded = {name: step.alias(name, f"{name}_in") for name in self.loaded[at]}
+        stored = {name: step.alias(name, f"{name}_out") for name in self.stored[at]}
+        spans = {loaded[name]: span for name, span in self.loaded[at].items()}
+        spans |= {stored[name]: span for name, span in self.stored[at].items()}
+        loop = indexing.renamed(member.loop, loaded=loaded, stored=stored)
+        share = count(indexing.outer(loop)) / (RANKS if member.by_share else ONE)
+        whole_vectors = share if self.chain.is_flat else share / self.chain.units
+        usual = functor(loop, step.buffers, step.domain, scope.dims, {b: b for b in loop.reads | loop.writes})
+        lanes = usual.lanes[0]
+        if not usual.columns and usual.fetched > _BYTES_IN_FLIGHT:
+            lanes = min(lanes, 4)  # or it runs out of registers
+        if not usual.columns and step.domain.typical(whole_vectors) % lanes:
+            lanes = 1
+        called = scope.functor(loop, Form(lanes, split=True), dict.fromkeys(spans, "nullptr"))
+        made = called.functor
+        if made.lanes[0] > 1:
+            # The kernel has one switch for all its loops: whether 8 divides these.
+            needs = made.needs | (set() if made.columns else {whole_vectors})
+            self.multiples |= {size * (8 // made.lanes[0]) for size in needs if size.number is None}
+        name = scope.names.new(f"pass{len(self.passes) + 1}")
+        self.passes.append({"name": name, "called": called, "shares": "ranks" if member.by_share else "1"})
+        values = {
+            "name": name,
+            "called": called,
+            "batch": max(min(_BYTES_IN_FLIGHT // max(made.fetched, 1), 4), 1) if not loop.row_wise else 1,
+            "bound": [(called.fields[buffer], span) for buffer, span in spans.items()],
+        }
+        reads, writes = ({spans[b].array.name if b in spans else b for b in each} for each in (loop.reads, loop.writes))
+        self.stages.append(_Stage(self.start[at], at, "loop", reads, writes, values))
+
+    def _in_order(self) -> list[dict[str, Any]]:
+        """With a meeting where the peers must have come as far, and a barrier where the block's own threads must."""
+        found: list[dict[str, Any]] = []
+        pending, reads, writes = sorted(set(self.meetings)), set[str](), set[str]()
+        for stage in sorted(self.stages, key=lambda stage: (stage.level, stage.node)):
+            if pending and pending[0] <= stage.level:
+                found += [{"kind": "meet"} for level in pending if level <= stage.level]
+                pending, reads, writes = [level for level in pending if level > stage.level], set(), set()
+            elif stage.writes & (reads | writes) or stage.reads & writes:
+                found.append({"kind": "sync"})
+                reads, writes = set(), set()
+            found.append({"kind": stage.kind, **stage.values})
+            reads, writes = reads | stage.reads, writes | stage.writes
+        return found
+
+    def _prefetched(self) -> list[_Array]:
+        """The arrays that come from memory, of which each piece loads one stretch of each share."""
+        step, domain, found, written = self.step, self.step.domain, {}, set[str]()
+        for at in self.chain.nodes:
+            member = self.chain.members.get(at)
+            for name in sorted(step.reads[at] - written) if member else ():
+                assert member
+                elements, shares = step.elements(name), RANKS if member.by_share else ONE
+                parts = [indexing.grains(member.loop, domain, i, elements) for i in indexing.loads(member.loop, name)]
+                if (
+                    domain.equal(elements, count(indexing.sizes(member.loop.extents)))
+                    and domain.typical(elements / shares / self.chain.units) * 4 > self.chain.widest
+                    and any(domain.quotient(each, shares * self.chain.units) for each in parts)
+                ):
+                    view = graph.View(buffer=name, shape=(), strides=())
+                    found[name] = self._whole(view, elements / shares, member.by_share).array
+            written |= step.writes[at]
+        return list(found.values())
+
+    def _footprint(self) -> Size:
+        """The bytes that all pieces together touch."""
+        step, touched = self.step, dict[str, Size]()
+        for move in self.chain.moves.values():
+            touched |= {move.send.buffer: move.sent, move.recv.buffer: move.received}
+        for at, member in self.chain.members.items():
+            for name in sorted((step.reads[at] | step.writes[at]) - touched.keys()):
+                touched[name] = min(
+                    step.elements(name), count(indexing.sizes(member.loop.extents)), key=step.domain.typical
+                )
+        return sum((size * ITEM_SIZES[step.buffers[name].dtype] for name, size in touched.items()), ZERO)

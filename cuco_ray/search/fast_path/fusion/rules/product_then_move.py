@@ -1,0 +1,74 @@
+"""A product and then an all-gather, an all-to-all or a send: each tile leaves from the epilogue."""
+
+from cuco_ray.model import graph
+from cuco_ray.model.size import Size
+from cuco_ray.search.fast_path.fusion import indexing, products
+from cuco_ray.search.fast_path.fusion.products import Epilogue, Feed
+from cuco_ray.search.fast_path.fusion.rules import on_the_way
+from cuco_ray.search.fast_path.fusion.scope import Scope
+from cuco_ray.search.fast_path.fusion.step import RANKS, Fusion, Misfit, Move, Step
+
+NAME = "product_then_move"
+
+
+def match(step: Step, at: int) -> Fusion | None:
+    node, source = step.nodes[at], products.fed_by(step, at)
+    if source is None or not isinstance(node, graph.Exchange) or node.transfers[0].reduction:
+        return None
+    move, product = step.move(at), products.product_at(step, source)
+    if step.backend != "lsa" and move.op != "all_gather":
+        raise Misfit(f"over {step.backend}, the epilogue can only gather")
+    fed = products.feed(step, product, at, move)
+    products.require_together(step, fed, at, move)
+    form, nodes = _form(step, fed, move), {*fed.nodes, at}
+    multiples = product.multiples(RANKS if form == "swap" and move.sends_shares else 1)
+    multiples += [(Size.parse(move.recv.offset), Size.of(8)), *[(move.count, Size.of(8))] * (form == "deal")]
+    products.require_multiples(step, multiples)
+
+    sink = None
+    if form == "swap":
+        rows = product.m / RANKS if move.sends_shares else product.m
+        shape = (RANKS if move.receives_shares else Size.of(1), rows, product.n)
+        sink = products.consumer(step, at, move.recv, shape, nodes) if step.backend == "lsa" else None
+        if not sink and move.op == "all_gather" and (step.is_reachable(move.recv) or step.backend != "lsa"):
+            form = "push"
+        else:
+            sink = sink or products.stored(step, move.recv, shape)
+
+    def write(scope: Scope) -> str:
+        for size, divisor in multiples:
+            scope.need(size, divisor)
+        scope.include("channel.cuh")
+        if form == "deal":
+            dealer, sent = _dealer(step, fed, move)
+            before, after = None, dealer.called(scope, fed.dtype, striped=sent)
+        else:
+            before, after = (each and each.called(scope, fed.dtype) for each in (fed.between, sink))
+        gemm = products.gemm(scope, product, fed.dtype, pace=70 if form == "push" and not before else 0)
+        return scope.render(
+            "product_then_move.cuh.j2", form=form, move=move, product=product, gemm=gemm, before=before, after=after
+        )
+
+    joined = nodes | (sink.nodes if sink else set())
+    few_rows = step.domain.typical(product.shape[0]) < products.TILE_ROWS
+    return Fusion("moving", [NAME, *[on_the_way.NAME] * (len(joined) > 2)], frozenset(joined), write, few_rows)
+
+
+def _form(step: Step, fed: Feed, move: Move) -> str:
+    """Ranks `swap` whole tiles, or `deal` out the elements of each to the windows where they belong."""
+    whole_rows = not move.sends_shares or step.domain.typical(fed.product.m) % step.domain.typical(RANKS) == 0
+    if fed.in_place and fed.product.batch == 1 and whole_rows:
+        return "swap"
+    if move.op != "all_to_all":
+        raise Misfit("the product is batched, or changes its layout or type, before it is sent")
+    if not step.domain.at_most(move.sent, 1 << 30):
+        raise Misfit("the product has more than 2^30 elements")
+    return "deal"
+
+
+def _dealer(step: Step, fed: Feed, move: Move) -> tuple[Epilogue, str]:
+    """The loop that would fill what is sent, and its name for that."""
+    between = fed.between or products.stored(step, move.send.model_copy(update={"offset": "0"}), fed.product.shape)
+    sent = step.alias(move.send.buffer, "sent")
+    loop = indexing.renamed(between.loop, stored={between.returned or move.send.buffer: sent})
+    return Epilogue(between.at, loop, between.given), sent
