@@ -36,12 +36,14 @@ void meet() {
   for (const uint64_t all = (arrivals++ / ranks + 1) * ranks; arrivals < all;) std::this_thread::yield();
 }
 
-// Near enough to normal, from the sum of four bytes of a hash.
+// Near enough to normal, from the sum of four bytes of a hash; with a negative scale, never below 0. Integers are below it.
 template <class T> __global__ void fill(T* data, int64_t count, uint64_t seed, float scale) {
   for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
     uint64_t bits = (i + seed) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 31) * 0xbf58476d1ce4e5b9;
-    data[i] = T(scale * (int(__dp4a(uint32_t(bits >> 32), 0x01010101u, 0u)) - 510) / 148);
+    const float value = scale * (int(__dp4a(uint32_t(bits >> 32), 0x01010101u, 0u)) - 510) / 148;
+    if constexpr (std::is_integral_v<T>) data[i] = scale ? (bits >> 32) % uint32_t(scale) : 0;
+    else data[i] = T(scale < 0 ? fabsf(value) : value);
   }
 }
 
@@ -74,6 +76,9 @@ template <class Action> void with_type(const std::string& type, Action action) {
   if (type == "bfloat16") action(__nv_bfloat16());
   else if (type == "float16") action(__half());
   else if (type == "float32") action(float());
+  else if (type == "int64") action(int64_t());
+  else if (type == "int32") action(int32_t());
+  else if (type == "int8") action(int8_t());
   else action(__nv_fp8_e4m3());
 }
 
@@ -102,6 +107,7 @@ struct Rank : cuco_ray::Context {
   std::map<std::string, int64_t> dims;
   std::map<std::string, Instance> instances;
   std::map<std::string, void*> libraries;
+  std::multimap<size_t, cuco_ray::Tensor> taken, spare;  // scratch, by size
   cudaEvent_t start, stop;
   float* largest;
   unsigned gates = 0;
@@ -110,7 +116,19 @@ struct Rank : cuco_ray::Context {
   cuco_ray::Tensor tensor(const char* name) override { return arrays.at(name).tensor; }
   int64_t dim(const char* name) override { return dims[name]; }
   bool has_role(const char*) override { return true; }
+  // Windows are slow to make, so those of instances that are gone serve again.
   cuco_ray::Tensor scratch(size_t bytes) override {
+    const auto found = spare.lower_bound(bytes);
+    const bool fits = found != spare.end() && found->first <= 2 * bytes + (2 << 20);
+    const cuco_ray::Tensor t = fits ? found->second : window(std::max<size_t>(bytes, 2 << 20));
+    if (fits) spare.erase(found);
+    taken.emplace(t.bytes, t);
+    OK(cudaMemsetAsync(t.data, 0, t.bytes, stream));
+    OK(cudaStreamSynchronize(stream));
+    return {t.data, bytes, t.window};
+  }
+  void restart() { instances.clear(), spare.merge(taken); }
+  cuco_ray::Tensor window(size_t bytes) {
     cuco_ray::Tensor t{nullptr, bytes, nullptr};
     const size_t padded = (bytes + 4095) / 4096 * 4096;
     OK(ncclMemAlloc(&t.data, padded));
@@ -140,8 +158,8 @@ struct Rank : cuco_ray::Context {
     with_type(type, [&]<class T>(T) {
       const size_t bytes = count * sizeof(T);
       if (bytes > array.capacity || ordinary != !array.tensor.window) {
-        array = {{}, bytes}, instances.clear();
-        if (!ordinary) array.tensor = scratch(bytes);
+        array = {{}, bytes}, restart();
+        if (!ordinary) array.tensor = window(bytes);
         else OK(cudaMalloc(&array.tensor.data, bytes));
       }
       array.tensor.bytes = bytes, array.count = count, array.type = type, array.output = scale == 0, array.used = true;
@@ -223,7 +241,7 @@ struct Rank : cuco_ray::Context {
       std::this_thread::sleep_for(std::chrono::microseconds(3 * int(times.back())));  // or the card slows to its power limit
       meet();
     }
-    shared.errors[rank] = std::max(error, inspect(false));
+    shared.errors[rank] = dims["updates_inputs"] ? error : std::max(error, inspect(false));
     meet();
     std::sort(times.begin(), times.end());
     if (rank == 0) printf("%s %.2f %.2g\n", label.c_str(), times[samples / 2], *std::max_element(shared.errors, shared.errors + ranks));
@@ -236,7 +254,7 @@ struct Rank : cuco_ray::Context {
       if (command == "dim") script >> name, script >> dims[name];
       else if (command == "tensor") declare(script);
       else if (command == "run") run(script);
-      else if (command == "restart") instances.clear();
+      else if (command == "restart") restart();
       else
         for (auto& [name, array] : arrays) array.used = false;
     }
