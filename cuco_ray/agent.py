@@ -28,10 +28,10 @@ from cuco_ray.search.slow_path.prompts import Prompter
 from cuco_ray.store import folder
 
 _INSTRUCTIONS = """\
-Make one multi-GPU CUDA step faster. Read `describe` first. Start from what `transform` gives, improve it with `time`
-and `check`, and `submit` each kernel that gains. Give a kernel as `source`, or as the full path of a .cu `file`.
-The first call may take a minute."""
-_TOOLS = ("describe", "part", "transform", "build", "time", "check", "submit")
+Make one multi-GPU CUDA step faster. Read `describe` first. Start from what `transform` gives, improve it with
+`profile`, `time` and `check`, and `submit` each kernel that gains. Give a kernel as `source`, or as the full path of a
+.cu `file`. The first call may take a minute."""
+_TOOLS = ("describe", "part", "transform", "build", "time", "profile", "check", "submit")
 _EXPECTED_VALUE = re.compile(r", not -?(\d[\d.]*(e[-+]\d+)?|nan|inf)\b")
 
 
@@ -134,6 +134,12 @@ class Tools:
         """A quick check, and a provisional speed-up over the baseline. A gain needs ci[0] above 1."""
         return _shown(self._cascade.judge(_kernel(source, file), "quick"))
 
+    def profile(self, source: str = "", file: str = "") -> dict[str, Any]:
+        """Where a kernel's time goes: its share of the bound, link traffic, each rank's timeline, and diagnoses, of
+        which to act on the first. With no kernel: the baseline's compute and communication, and the bound."""
+        found = self._cascade.profile(_kernel(source, file) if source or file else None)
+        return _shown(found) if isinstance(found, Verdict) else found[0].model_dump(mode="json")
+
     def check(self, source: str = "", file: str = "") -> dict[str, Any]:
         """The full check: races, deadlocks and wrong values at every size and rank count. Records nothing."""
         return _shown(self._cascade.judge(_kernel(source, file), "full"))
@@ -159,5 +165,6 @@ def _kernel(source: str, file: str) -> str:
 
 def _shown(verdict: Verdict) -> dict[str, Any]:
     """Without the reference's value that a message may quote."""
-    shown = verdict.model_dump(mode="json", exclude={"source_hash", "judge_version", "covered", "seconds"})
+    shown = verdict.model_dump(mode="json", exclude={"source_hash", "judge_version", "covered", "seconds", "profile"})
+    shown["projection"] = verdict.projection and verdict.projection.model_dump()
     return shown | {"message": _EXPECTED_VALUE.sub("", verdict.message)}

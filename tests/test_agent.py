@@ -43,6 +43,9 @@ def test_a_client_takes_a_workload_from_its_baseline_to_an_accepted_kernel(tmp_p
             assert not re.search(r"not -?\d", wrong["message"])
             assert not out.exists()
 
+            profile = json.loads(await call("profile", file=str(kernel)))
+            assert profile["bound_us"] < profile["total_us"] < profile["baseline"]["total_us"]
+
             first = json.loads(await call("submit", file=str(kernel), idea="store to the peers"))
             assert json.loads(await call("submit", source=kernel.read_text() + "// once more\n")) == first
             return first

@@ -88,9 +88,15 @@ def confirm(job: Job, hardware: Hardware, source: str, verdict: Verdict) -> Verd
     if not found.ok:
         facts = verdict.model_dump(include={"source_hash", "depth", "topology", "judge_version"})
         return found.model_copy(update=facts | {"seconds": seconds})
-    return verdict.model_copy(
-        update={"checks": verdict.checks + found.checks, "seconds": seconds, "verified": found.verified}
-    )
+    facts = {"checks": verdict.checks + found.checks, "seconds": seconds, "verified": found.verified}
+    profile = verdict.profile and _with_traffic(job, hardware, source, verdict.profile)
+    return verdict.model_copy(update={**facts, "profile": profile})
+
+
+def _with_traffic(job: Job, hardware: Hardware, source: str | None, profile: Profile) -> Profile:
+    from cuco_ray.backends.sim.counting import completed
+
+    return completed(profile, job, hardware, source) if backends.of(job).wants_simulator else profile
 
 
 def _simulate(job: Job, hardware: Hardware, source: str, depth: Depth, seconds: dict[str, float]) -> Verdict:
@@ -121,13 +127,13 @@ class Cascade:
 
     def profile(self, source: str | None) -> tuple[Profile, Trace] | Verdict:
         """Of the baseline, or of a kernel. A verdict means that it has not passed the quick check."""
-        if source is None:
-            return self.evaluator.profile(None, None)
-        built = build(self.job, self.hardware, source)
+        built = None if source is None else build(self.job, self.hardware, source)
         if isinstance(built, Verdict):
             return built
-        verdict = evaluate(self.evaluator, built, "quick")
-        return self.evaluator.profile(built, verdict) if verdict.ok else verdict
+        if (verdict := built and evaluate(self.evaluator, built, "quick")) and not verdict.ok:
+            return verdict
+        profile, trace = self.evaluator.profile(built, verdict)
+        return _with_traffic(self.job, self.hardware, source, profile), trace
 
     def __enter__(self) -> Self:
         return self

@@ -43,6 +43,18 @@ def _eval(workload: str, file: str, **flags: Any) -> Outcome:
     return _judged(cuco_ray.evaluate(workload, file, **flags), file)
 
 
+def _profile(workload: str, file: str | None, **flags: Any) -> Outcome:
+    from cuco_ray.api import Rejected
+    from cuco_ray.cli import profiles
+
+    try:
+        found = cuco_ray.profile(workload, file, **flags)
+    except Rejected as refusal:
+        return _judged(refusal.verdict, f"{file} was not profiled")
+    trace = f"\nWrote {flags['out']}. Open it at ui.perfetto.dev." if flags["out"] else ""
+    return Outcome(found.model_dump(mode="json"), profiles.profile(found, file or workload) + trace)
+
+
 def _build(workload: str, file: str, **flags: Any) -> Outcome:
     built = cuco_ray.build(workload, file, **flags)
     word = {"ok": "builds", "rejected": "does not build", "error": "could not be built"}[built.status]
@@ -136,6 +148,7 @@ BY_NAME: dict[str, Callable[..., Outcome]] = {
     "run": _run,
     "resume": _resume,
     "eval": _eval,
+    "profile": _profile,
     "build": _build,
     "analyze": _analyze,
     "transform": _transform,

@@ -14,6 +14,7 @@ _ENDINGS = {
     "cost": "the cost budget ran out",
     "tokens": "the token budget ran out",
     "stalled": "nothing had improved for long",
+    "bound": "the bound was near",
     "exhausted": "nothing was left to try",
     "mailbox": "waiting for replies",
     "interrupted": "interrupted",
@@ -52,7 +53,7 @@ def _times(timed: Verdict | Best, timing: Timing | None, topology: str) -> list[
         shape = f", at shape {timed.shapes[0].shape}" if timed.shapes else ""
         step = _step(timed.baseline_us, timed.candidate_us)
         rows.append(("step", step and step + shape))
-    return [*rows, ("on", topology)]
+    return [*rows, ("projected", wording.projected(timed.projection) if timed.projection else ""), ("on", topology)]
 
 
 def verdict(judged: Verdict, name: str) -> str:

@@ -39,6 +39,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "run": {"metavar": "DIR", "help": "a run's folder or URI"},
     "run_or_workload": {"metavar": "RUN|WORKLOAD", "help": "a run's folder or URI, or the workload of FILE"},
     "[file]": {"metavar": "FILE", "nargs": "?", "help": "a .cu file to judge and export"},
+    "[file]:profile": {"metavar": "FILE", "nargs": "?", "help": "a .cu file (default: the baseline)"},
     "--name": {"metavar": "NAME", "help": "the package's name (default: the workload's)"},
     "folder": {"metavar": "DIR", "help": "the folder to create"},
     "--config": {"metavar": "FILE", "help": "a YAML file of settings, over the workload's own; flags override it"},
@@ -95,6 +96,11 @@ COMMANDS: dict[str, tuple[str, str, dict[str, Any] | None]] = {
     ),
     "resume": ("go on with a run", "run --candidates --config --llm --model --address --force", None),
     "eval": ("judge one kernel: build, check and time it", f"workload file {_JUDGING} --address", None),
+    "profile": (
+        "show where a step's time goes, and what to do about it",
+        f"workload [file]:profile {_JUDGING}",
+        {"metavar": "TRACE.json", "help": "a trace to write, for ui.perfetto.dev"},
+    ),
     "build": ("compile one kernel for a GPU, without one", "workload file --arch --config", None),
     "analyze": ("list the host NCCL calls, and the fusion rules that fit them", "file_or_workload --ranks", None),
     "transform": (
@@ -150,7 +156,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         command.allow_abbrev = False
         for argument in (*names.split(), "--json"):
             command.add_argument(
-                *_SHORT.get(argument, ()), argument.strip("[]").partition(":")[0], **_ARGUMENTS[argument]
+                *_SHORT.get(argument, ()), argument.partition(":")[0].strip("[]"), **_ARGUMENTS[argument]
             )
         if output:
             command.add_argument("-o", "--out", **output)
@@ -158,6 +164,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         root.error(f"{words[0]!r} is not one of {', '.join(COMMANDS)}{_hint(words[0], COMMANDS)}")
     arguments, unknown = root.parse_known_args(words or ["--help"])
+    if len(unknown) == 1 and unknown[0][:1] != "-" and getattr(arguments, "file", "") is None:
+        arguments.file = unknown.pop()  # argparse gives up on an optional FILE at the first flag
     if unknown:
         command = commands.choices[arguments.command]
         flags = [

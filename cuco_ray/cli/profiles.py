@@ -34,10 +34,10 @@ def profile(found: Profile, name: str) -> str:
 
 
 def _kernel(found: Profile) -> str:
-    if found.total_us is None:
+    if found.total_us is None or found.speedup is None:
         return ""
     share = wording.share_of_bound(found.share_of_bound)
-    return f"{step_time(found.total_us)}, {wording.speedup(found.baseline.total_us / found.total_us)}: {share}"
+    return f"{step_time(found.total_us)}, {wording.speedup(found.speedup)}: {share}"
 
 
 def _traffic(found: Profile) -> str:

@@ -71,6 +71,7 @@ class Profile(Traffic):
     worth_searching: bool = True
     advice: str = ""
     total_us: float | None = None
+    speedup: float | None = None
     share_of_bound: float | None = None  # None for a kernel that beats `bound`, whose time is then bound_us
     diagnoses: tuple[Diagnosis, ...] = ()  # the dearest first
     projection: Projection | None = None

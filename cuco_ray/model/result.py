@@ -8,6 +8,7 @@ from cuco_ray.model.base import Record
 from cuco_ray.model.candidate import Candidate, Origin
 from cuco_ray.model.directive import Directive
 from cuco_ray.model.hardware import Timing
+from cuco_ray.model.profile import Projection
 from cuco_ray.model.verdict import ShapeTime, Status, Verdict
 
 Phase = Literal["starting", "waiting", "fast path", "explore", "exploit", "final", "done", "stopped"]
@@ -15,6 +16,7 @@ Phase = Literal["starting", "waiting", "fast path", "explore", "exploit", "final
 Ending = Literal[
     "candidates", "time", "cost", "tokens",  # that budget ran out
     "stalled",  # nothing has improved for long
+    "bound",  # the best kernel is near it
     "exhausted",  # nothing was left to try
     "mailbox",  # replies are awaited
     "submitted",  # there was no search, but a kernel from outside
@@ -116,6 +118,7 @@ class Best(Record):
     shapes: tuple[ShapeTime, ...] = ()
     checks: tuple[str, ...] = ()
     verified: bool = False
+    projection: Projection | None = None
     ties: tuple[int, ...] = ()  # finalists whose intervals overlap this one's
 
 

@@ -33,6 +33,8 @@ class Task:
 class Event:
     """What a block does for a while: work, sleep, wait, send, fetch, or a barrier that is needless.
 
+    A backoff is from any step: the shortest sleep at one site after a poll, from 0 to `end`.
+
     On the critical path it is the sum of some time at one site, from 0 to `end`. Its kind is then one of:
 
     host, launch               the host's calls; the gap before a kernel

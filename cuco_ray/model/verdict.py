@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from cuco_ray.model.base import Record
 from cuco_ray.model.hardware import Timing
-from cuco_ray.model.profile import Profile
+from cuco_ray.model.profile import Profile, Projection
 
 Status = Literal["ok", "rejected", "error"]  # error: it could not be judged, which is not its fault
 Stage = Literal["propose", "contract", "build", "simulate", "check", "time"]
@@ -56,8 +56,24 @@ class Verdict(Record):
         return self.status == "ok"
 
     @property
+    def projection(self) -> Projection | None:
+        return self.profile.projection if self.profile else None
+
+    @property
+    def score(self) -> float | None:
+        """What kernels rank by: the speed-up, or what the link allows if that is less."""
+        return self.speedup and self.scored(self.speedup)
+
+    def scored(self, speedup: float) -> float:
+        """The first shape stands for all. Of two kernels that the link holds to one figure, the faster still leads."""
+        if not self.projection or not self.speedup or not self.shapes:
+            return speedup
+        allowed = self.projection.allowed * self.speedup / self.shapes[0].speedup
+        return speedup if speedup <= allowed else allowed * (1 + 1e-3 * (1 - allowed / speedup))
+
+    @property
     def beats_baseline(self) -> bool:
-        return self.ci is not None and self.ci[0] > 1
+        return self.ci is not None and self.scored(self.ci[0]) > 1
 
     @classmethod
     def rejected(cls, stage: Stage, cause: str, message: str) -> Self:

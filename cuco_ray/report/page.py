@@ -44,6 +44,7 @@ def render(run: Reader) -> str:
         progress=progress,
         result=result,
         winner=winner,
+        profile=sections.profile(run, winner),
         lineage=lineage,
         tally=tally,
         events=run.events()[-_MOST_EVENTS:],

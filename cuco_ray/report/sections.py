@@ -6,6 +6,7 @@ from itertools import product
 from typing import get_args
 
 from cuco_ray.model.directive import CommBackend, Issuer, Placement, SyncScope
+from cuco_ray.model.profile import Profile
 from cuco_ray.model.result import Best, Exchange, Result, Trial
 from cuco_ray.model.verdict import ShapeTime
 from cuco_ray.store.reader import Reader
@@ -29,7 +30,12 @@ def winner(run: Reader, result: Result | None) -> Best | None:
     times = leader.verdict.model_dump(
         include={"speedup", "ci", "baseline_us", "candidate_us", "shapes", "checks", "verified"}
     )
-    return Best(**candidate, **times)
+    return Best(**candidate, **times, projection=leader.verdict.projection)
+
+
+def profile(run: Reader, winner: Best | None) -> Profile | None:
+    trial = run.trial(winner.id) if winner else None
+    return (trial.final or trial.verdict).profile if trial else None
 
 
 def standing(trial: Trial) -> Trial:

@@ -65,6 +65,9 @@ def _why_it_ended(ended: Ending, config: Config, out: str) -> Iterator[str]:
             yield f"Prompts are waiting in {config.llm.target}. Put each reply beside its prompt, then run {resume}."
         case "stalled":
             yield f"The search ended since its last {config.search.patience} tries gained under 1%. {resume} goes on."
+        case "bound":
+            near = f"{config.search.near_bound or 1:.0%} of the speed of a perfect kernel"
+            yield f"The search ended since its best kernel is near the bound, with at least {near}. {resume} goes on."
         case "exhausted":
             cure = " An LLM (--llm) can write new kernels." * (not config.llm.url)
             yield f"The search ended early, with nothing left to try.{cure}"

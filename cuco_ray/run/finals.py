@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
+from cuco_ray import wording
 from cuco_ray.judge import JUDGE_VERSION
 from cuco_ray.model.result import Best, Trial
 from cuco_ray.model.verdict import Verdict
@@ -68,11 +69,13 @@ def _contenders(run: Reader) -> Iterator[Trial]:
     champion = list(itertools.islice(run.leaders(), 1))
     others = (trial for trial in run.leaders(quick=True) if trial not in champion)
     for trials in (champion, others):
-        yield from itertools.takewhile(lambda trial: (trial.verdict.speedup or 0) > 1, trials)
+        yield from itertools.takewhile(lambda trial: (trial.verdict.score or 0) > 1, trials)
 
 
 def _interval(verdict: Verdict) -> tuple[float, float]:
-    return verdict.ci or (verdict.speedup or 0, verdict.speedup or 0)
+    """Of its score."""
+    low, high = verdict.ci or (verdict.speedup or 0, verdict.speedup or 0)
+    return verdict.scored(low), verdict.scored(high)
 
 
 def _may_tie(trial: Trial, leader: Trial, final: Verdict) -> bool:
@@ -86,10 +89,12 @@ def _why_not(trial: Trial, final: Verdict) -> str:
         return f"{start} could not be measured again: {final.message}"
     if not final.ok:
         return f"{start} failed the final check ({final.cause}): {final.message}"
+    if final.projection and final.score != final.speedup:
+        return f"{start} its projected speed-up is {wording.projected(final.projection)}."
     low, high = _interval(final)
     return f"{start} measured again, its interval of {low:.3f} to {high:.3f} is not above 1."
 
 
 def _best(trial: Trial, verdict: Verdict, ties: tuple[int, ...]) -> Best:
-    fields = dict(verdict) | dict(trial.candidate) | {"ties": ties}
+    fields = dict(verdict) | dict(trial.candidate) | {"ties": ties, "projection": verdict.projection}
     return Best.model_validate({name: fields[name] for name in Best.model_fields})

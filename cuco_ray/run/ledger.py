@@ -31,6 +31,7 @@ class Ledger:
         if (last := journal.result()) and last.ended == "stalled":  # and the user wants more
             self._since_gain = 0
         self._best: dict[str, Any] = {}
+        self._best_score, self._share = 1.0, 0.0
         self._news: list[str] = []
         self._began = time.monotonic()
         self._search_began: tuple[float, float] | None = None  # the time, and the share of the budget, then
@@ -38,6 +39,8 @@ class Ledger:
             if trial.final is None or trial.final.beats_baseline:
                 self._consider(trial.candidate, trial.verdict)
                 break
+        if last and last.ended == "bound":
+            self._share = 0
 
     @property
     def elapsed(self) -> float:
@@ -65,8 +68,8 @@ class Ledger:
             self.say(_headline(candidate, verdict) + (", the best so far." if is_best else "."))
 
     def _watch_gains(self, candidate: Candidate, verdict: Verdict) -> None:
-        if verdict.depth != "quick" and verdict.speedup and verdict.speedup >= self._level * _GAIN:
-            self._level, self._since_gain = verdict.speedup, 0
+        if verdict.depth != "quick" and verdict.score and verdict.score >= self._level * _GAIN:
+            self._level, self._since_gain = verdict.score, 0
         elif candidate.origin == self._tries and not verdict.retry:
             self._since_gain += 1
 
@@ -74,9 +77,14 @@ class Ledger:
     def stalled(self) -> bool:
         return self.search.patience is not None and self._since_gain >= self.search.patience
 
+    @property
+    def near_bound(self) -> bool:
+        return self.search.near_bound is not None and self._share >= self.search.near_bound
+
     def _consider(self, candidate: Candidate, verdict: Verdict) -> bool:
-        is_best = verdict.depth != "quick" and (verdict.speedup or 0) > self._best.get("best_speedup", 1)
+        is_best = verdict.depth != "quick" and (verdict.score or 0) > self._best_score
         if is_best:
+            self._best_score, self._share = verdict.score or 0, _share_of_bound(verdict)
             self._best = {"best_id": candidate.id, "best_speedup": verdict.speedup, "best_ci": verdict.ci}
             self._best |= {"timing": verdict.timing} if verdict.timing else {}  # the run may have moved since
         return is_best
@@ -134,12 +142,19 @@ class Ledger:
         return (now - then) * (1 - share) / (share - share_then) if share > share_then else None
 
 
+def _share_of_bound(verdict: Verdict) -> float:
+    """0 where the bound does not say all: with several shapes, or for a kernel that the link holds back."""
+    telling = verdict.profile and len(verdict.shapes) == 1 and verdict.score == verdict.speedup
+    return (verdict.profile.share_of_bound or 0) if telling and verdict.profile else 0
+
+
 def _headline(candidate: Candidate, verdict: Verdict) -> str:
     backend = candidate.directive.backend if candidate.directive and candidate.origin == "fast-path" else ""
     detail = candidate.operator if candidate.origin != "knobs" else ""
     name = f"Candidate {candidate.id} ({' '.join(filter(None, [candidate.origin, backend, detail]))})"
     if verdict.speedup:
-        return f"{name}: {wording.speedup(verdict.speedup)}"
+        held = f", but its traffic allows only {verdict.score:.3f}× (modelled)" * (verdict.score != verdict.speedup)
+        return f"{name}: {wording.speedup(verdict.speedup)}{held}"
     if verdict.ok:
         return f"{name} is correct, but was not timed"
     return f"{name} is left out ({verdict.cause}): {textwrap.shorten(verdict.message, 300).rstrip('.')}"

@@ -53,8 +53,8 @@ class Evolution:
                     await asyncio.wait(self._tasks, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
                 elif self._ledger.candidates >= until:
                     return "candidates"
-                elif self._stalled():
-                    return "stalled"
+                elif ending := self._no_more_to_gain():
+                    return ending
                 else:
                     return self._ledger.spent_budget() or ("mailbox" if self._parked else "exhausted")
             return "time"
@@ -85,14 +85,16 @@ class Evolution:
         twin = self._being_judged.get(code, self._journal.find(code))
         return None if twin is None else Verdict.rejected("propose", "duplicate", f"the same as candidate {twin}")
 
-    def _stalled(self) -> bool:
+    def _no_more_to_gain(self) -> Ending | None:
         """Not while plans are unfinished, which may be paid for, and never in a replay, which has its own end."""
         served = self._world[-1]
-        return self._ledger.stalled and not (self._unfinished or self._parked or (served and served.script))
+        if self._unfinished or self._parked or (served and served.script):
+            return None
+        return "bound" if self._ledger.near_bound else "stalled" if self._ledger.stalled else None
 
     def _room(self, until: int) -> int:
         """How many more candidates may be under way."""
-        if self._stalled():
+        if self._no_more_to_gain():
             return 0
         room = min(until - self._ledger.candidates - self._parked, self._pace.window()) - len(self._tasks)
         return self._ledger.affordable(room, paying=sum(plan.needs_llm for plan in self._tasks.values()))
@@ -198,24 +200,24 @@ class Judging:
                 verdict = _sound(await call(cascade.evaluate, built, depth, to_beat))
 
         # A champion reigns while the simulator looks at it, so that lesser kernels get no full check meanwhile.
-        crowned, stays = self.crown(verdict), False
+        crowned, confirmed = self.crown(verdict), None
         try:
-            confirmed = verdict
-            if cascade.needs_confirming(self.job, verdict):
-                async with self.pool.builder() as call:
-                    confirmed = _sound(await call(cascade.confirm, hardware, source, verdict))
-            stays = confirmed.ok
-            return confirmed
+            if not cascade.needs_confirming(self.job, verdict):
+                return (confirmed := verdict)
+            async with self.pool.builder() as call:
+                return (confirmed := _sound(await call(cascade.confirm, hardware, source, verdict)))
         finally:
-            if crowned and not stays:
+            if crowned:
                 self._champions[verdict.topology].remove(crowned)
+                if confirmed:
+                    self.crown(confirmed)  # its traffic may have lowered its score
 
     def crown(self, verdict: Verdict) -> float | None:
-        """Its speed-up, if that is now one to beat."""
-        if verdict.depth == "quick" or not verdict.speedup:
+        """Its score, if that is now one to beat."""
+        if verdict.depth == "quick" or not verdict.score:
             return None
-        self._champions[verdict.topology].append(verdict.speedup)
-        return verdict.speedup
+        self._champions[verdict.topology].append(verdict.score)
+        return verdict.score
 
 
 def _sound(verdict: Verdict) -> Verdict:

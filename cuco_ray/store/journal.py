@@ -129,7 +129,7 @@ class Journal(reader.Reader):
                 status=verdict.status,
                 stage=verdict.stage,
                 depth=verdict.depth,
-                speedup=verdict.speedup,
+                speedup=verdict.score,  # only to order by
                 fingerprint=fingerprint,
                 verdict=verdict.model_dump_json(),
                 candidate=candidate.model_dump_json(),

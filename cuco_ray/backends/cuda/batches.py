@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from cuco_ray.judge.cases import POISONS
-from cuco_ray.judge.plan import Disturbance, Draw, Step
+from cuco_ray.judge.plan import LARGEST, Disturbance, Draw, Step
 
 Side = Literal["kernel", "baseline"]
 
@@ -38,6 +38,11 @@ def for_check(steps: Sequence[Step], room: int) -> Iterator[list[Turn]]:
             batch = []
         batch.append(turn)
     yield batch
+
+
+def for_tracing() -> list[Turn]:
+    draw = Draw(0, LARGEST)
+    return [Turn(Step(draw), checked=False), Turn(Step(draw, timed=True), checked=False)]
 
 
 def for_timing(done: int, pairs: int, checks: int, edge: int) -> list[Turn]:

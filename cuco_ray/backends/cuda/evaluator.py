@@ -1,6 +1,7 @@
 """The GPU judge: it carries out the check plan on the nodes of a group, and times a kernel against the baseline."""
 
 import contextlib
+import itertools
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,17 +17,20 @@ from cuco_ray.backends.cuda.bank import Shelves
 from cuco_ray.backends.cuda.machine import Machine, Seating
 from cuco_ray.backends.cuda.messages import Form
 from cuco_ray.backends.cuda.node import Node, Ranks, Results, Setting
+from cuco_ray.backends.cuda.profiler import TRACED_STEPS, Profiler, Steps
 from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes, compute_times
 from cuco_ray.backends.cuda.timing import Samples, describe_kernels
 from cuco_ray.backends.cuda.trouble import BASELINE, Trouble, root_cause
 from cuco_ray.backends.interface import Build
-from cuco_ray.errors import BaselineError, SetupError
+from cuco_ray.errors import BaselineError, InputError, SetupError
 from cuco_ray.judge import plan, statistics
 from cuco_ray.judge.oracle import compare_bits
 from cuco_ray.model import legality
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
+from cuco_ray.model.profile import Profile
 from cuco_ray.model.source import uses_gin
+from cuco_ray.model.trace import Trace
 from cuco_ray.model.verdict import Depth, Verdict
 from cuco_ray.wording import count
 
@@ -93,7 +97,11 @@ class CudaEvaluator:
             raise BaselineError(f"The baseline of {self._job.workload.name} fails its own check. {trouble}") from None
         forms = " or ".join(dict.fromkeys(map(str, self._forms.values())))
         forms += "".join(f"; it does not run with {form}" for form in sorted(self._failed_forms))
-        return self._hardware.model_copy(update={**figures, "baseline_form": forms, "left_out": left_out})
+        hardware = self._hardware.model_copy(update={**figures, "baseline_form": forms, "left_out": left_out})
+        step_us, theirs = self._baseline_us.get(shape := self._job.shapes[0], 0), self._pytorch.get(shape)
+        excess_us = theirs.excess_us(step_us, hardware.sms) if theirs else 0
+        self._profiler = Profiler(self._job, hardware, self._trace, step_us, excess_us)
+        return hardware
 
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
         try:
@@ -101,10 +109,17 @@ class CudaEvaluator:
                 verdict = self._patiently(partial(self._accept, build, depth, to_beat))
         except Trouble as trouble:
             verdict = trouble.verdict()
-        if uses_gin(build.source):  # GIN's connections and signals outlive the kernel
-            for seating in [seating for seating in self._running if seating == self._seat(build, seating)]:
-                self._close(seating)
-        return verdict.model_copy(update={"topology": self._hardware.topology, "source_hash": build.source_hash})
+        self._after(build)
+        facts = {"topology": self._hardware.topology, "source_hash": build.source_hash}
+        profile = self._profiler.of(build, verdict, probed=False)[0] if verdict.speedup and depth != "quick" else None
+        return verdict.model_copy(update={**facts, "profile": profile})
+
+    def profile(self, build: Build | None, verdict: Verdict | None) -> tuple[Profile, Trace]:
+        if untimed := _UNFAIR if self._unfair else self._machine.why_untimed(self._machine.main):
+            raise InputError(f"There are no times to profile: {untimed}. Try --backend sim.")
+        if verdict and not verdict.speedup:
+            raise InputError(f"{verdict.message.splitlines()[0]} Profile it with --backend sim.")
+        return self._profiler.of(build, verdict, probed=True) if build and verdict else self._profiler.baseline()
 
     def time(self, build: Build, depth: Depth = "quick") -> Verdict:
         """Times with no check of outputs, for the parts of a step such as its compute alone. Never for a candidate."""
@@ -146,6 +161,20 @@ class CudaEvaluator:
         except Trouble:
             self._close(main)
             raise
+
+    def _after(self, build: Build) -> None:
+        if uses_gin(build.source):  # GIN's connections and signals outlive the kernel
+            for seating in [seating for seating in self._running if seating == self._seat(build, seating)]:
+                self._close(seating)
+
+    def _trace(self, build: Build | None) -> Steps:
+        main, shape, batch = self._machine.main, self._job.shapes[0], batches.for_tracing()
+        form = Form.SYMMETRIC if build else self._forms.get(shape, Form.SYMMETRIC)
+        with self._turn(), self._loaded(build := build or self._baseline, main, shape, form=form, traced=True):
+            self._all(main, Ranks.stock, batch)
+            steps = [[*itertools.chain(*self._all(main, Ranks.trace, batch))] for _ in range(TRACED_STEPS)]
+        self._after(build)
+        return steps
 
     # A verdict.
 

@@ -109,7 +109,9 @@ class DropLayout(Structure):
 
 
 class Load(Structure):
-    _fields_ = (*_numbers("instance layout memory_limit"), ("path", c_char * 4096))
+    """A `traced` kernel never runs as a graph, and each Run replies with the timeline of its last step."""
+
+    _fields_ = (*_numbers("instance layout memory_limit traced"), ("path", c_char * 4096))
 
 
 class Construct(Structure):

@@ -53,6 +53,7 @@ class Setting:
     form: Form = Form.SYMMETRIC
     baseline_form: Form = Form.SYMMETRIC
     objects: int = 1  # of its Kernel class, from one copy of its code
+    traced: bool = False
 
 
 @dataclass(frozen=True)
@@ -240,6 +241,10 @@ class Ranks:
         kernels = list({kernel["name"]: kernel for rank in replies for kernel in rank["kernels"]}.values())
         return Results(device_us, host_us, checksums, kernels, any(r["sends"] for r in replies), self._oracle.notes)
 
+    def trace(self, batch: Sequence[Turn]) -> list[dict[str, Any]]:
+        """Each rank's timeline of the last turn. Nothing is compared."""
+        return [rank["timeline"] for rank in self._execute(batch)]
+
     def close(self) -> None:
         with self._exits:
             self._forget(everything=bool(self._banks))
@@ -279,6 +284,7 @@ class Ranks:
         path, limit = self._scratch / f"{instance}.so", int(self._job.judge.scratch_gib * 2**30)
         path.write_bytes(binary)
         request = messages.Load(instance=instance, layout=layout, memory_limit=limit, path=bytes(path))
+        request.traced = side == "kernel" and self._setting.traced
         self._ask(request, CONSTRUCTOR_PATIENCE * patience)
         path.unlink()
         # The header parts' waits give up first, since they can say what they waited for.

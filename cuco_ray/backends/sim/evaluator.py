@@ -5,6 +5,7 @@ from dataclasses import replace
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim.checks import carry_out, timed_shapes
 from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
+from cuco_ray.backends.sim.counting import at_miniature
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
 from cuco_ray.backends.sim.ladder import with_sim_shape
 from cuco_ray.backends.sim.machine import ARCH, Machine
@@ -13,6 +14,7 @@ from cuco_ray.backends.sim.simulation import UNCHECKED
 from cuco_ray.errors import BaselineError, CucoError, InputError, SetupError
 from cuco_ray.judge import plan
 from cuco_ray.judge.finding import Finding
+from cuco_ray.judge.profile.diagnoses import beside_larger
 from cuco_ray.judge.statistics import combined
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -72,11 +74,16 @@ class SimEvaluator:
             return profiler.of(Inspection(self._setup, build, self._job.sim.seconds))
 
         shape = self._job.shapes[0]
+        if shape == "sim" and build:
+            profile, trace = by(self._profiler)
+            if (larger := at_miniature(self._setup, build.source, ARCH, trace.total_us)) is not None:
+                profile = profile.model_copy(update={"diagnoses": tuple(beside_larger(profile.diagnoses, larger))})
+            return profile, trace
         if shape in self._setup.small:
             return by(self._profiler)
         if self._job.workload.bytes_per_rank(shape, self._machine.ranks) <= MAX_BYTES_PER_RANK:
             try:
-                return by(Profiler(self._baseline, self._hardware, shape, plan.opening()))
+                return by(Profiler(self._baseline, self._hardware, shape, plan.quick(self._machine.ranks)[:3]))
             except Failed as failed:
                 if failed.finding.cause not in UNCHECKED:
                     raise InputError(f"It fails at shape {shape}. {failed.finding.message}") from None

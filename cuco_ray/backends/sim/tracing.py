@@ -50,7 +50,13 @@ def run_traced(inspection: Inspection, shape: str, steps: Sequence[plan.Step], s
 def bare(machine: Machine, report: wire.Report) -> Trace:
     """With no names, which take a process to find."""
     return Trace(
-        machine.ranks, machine.sms, report.microseconds, report.tasks, report.events, report.path, report.flows
+        machine.ranks,
+        machine.sms,
+        max(report.microseconds, 0.001),
+        report.tasks,
+        report.events,
+        report.path,
+        report.flows,
     )
 
 

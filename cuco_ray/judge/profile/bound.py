@@ -3,11 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
+from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.links import memory_gb_per_s
 from cuco_ray.model.profile import Bound, Matrix
 from cuco_ray.model.trace import Trace
 from cuco_ray.model.workload import Workload
 
+_LAUNCH_US = 3
 _PASSES = 3  # a kernel that could move all the step's tensors so many times is not held up by memory
 
 
@@ -24,6 +28,20 @@ class Rates:
     cache_bytes: int = 0  # stores may stay there when the step ends
     tensor_flops: float = 0  # with these two the arithmetic is counted, and without them it is timed
     instructions: float = 0
+
+    @classmethod
+    def of_gpu(cls, hardware: Hardware) -> Self:
+        """Its links count as fast as the fastest that was measured, so that the bound holds for all."""
+        sharing = hardware.ranks if hardware.shared_gpu else 1
+        return cls(
+            memory=1000 * memory_gb_per_s(hardware.gpu) / sharing,
+            link=1000 * max([hardware.link_gb_per_s or 0, *(link.gb_per_s for link in hardware.pairs)]),
+            link_latency_us=min([hardware.link_latency_us or 0, *(link.latency_us for link in hardware.pairs)]),
+            launch_us=_LAUNCH_US,
+            team_size=hardware.ranks // hardware.nodes,
+            network=1000 * (hardware.link_gb_per_s or 0) * (hardware.nodes > 1),
+            cache_bytes=hardware.l2_bytes // sharing,
+        )
 
 
 def bound_of(workload: Workload, dims: Mapping[str, int], baseline: Trace, link_bytes: Matrix, rates: Rates) -> Bound:

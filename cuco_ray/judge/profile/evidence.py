@@ -20,6 +20,7 @@ class Evidence:
     baseline: Trace
     rates: Rates
     roles: bool = False  # ranks are meant to do different things
+    miniature: bool = False  # it stands for a larger step, whose bytes and trips weigh otherwise
 
     @property
     def total(self) -> float:
@@ -46,7 +47,12 @@ class Evidence:
         """It does more than meet its peers."""
         if task.kind != "launch":
             return task.kind == "library"
-        return task.memory_bytes > 32 * task.blocks + 256 if self.trace.path else task.blocks > 1
+        return task.memory_bytes > 32 * task.blocks + 1024 if self.trace.path else task.blocks > 1
+
+    def least(self, task: Task) -> float:
+        """The cost below which a task's poor spread is not worth a word."""
+        own = periods.length(self.tasks(task.rank))
+        return self.total * (0.03 if task.end - task.start > own / 2 else 0.1)
 
     def tiled(self, rank: int | None = None) -> bool:
         """Its own kernels use the tensor cores. At small sizes, tiles are few, padded and unevenly shared out."""

@@ -29,9 +29,12 @@ def traffic_of(trace: Trace) -> Traffic:
     return Traffic(link_bytes=matrix(sizes), link_messages=matrix(messages), link_signals=matrix(signals))
 
 
-def of_baseline(hardware: Hardware, shape: str, trace: Trace, bound: Bound, total_us: float) -> Profile:
-    """`total_us` is the judged time, which a traced step on a GPU may exceed a little."""
-    compute = total_us * min(_compute_us(trace) / trace.total_us, 1) if trace.tasks else None
+def of_baseline(
+    hardware: Hardware, shape: str, trace: Trace, bound: Bound, total_us: float, excess_us: float = 0
+) -> Profile:
+    """`total_us` is the judged time. It leaves out `excess_us` of the traced step's compute."""
+    share = min(_compute_us(trace) / trace.total_us, 1)
+    compute = max((total_us + excess_us) * share - excess_us, 0) if trace.tasks else None
     traffic = dict(traffic_of(trace))
     times = BaselineTimes(
         total_us=total_us, compute_us=compute, comm_us=None if compute is None else total_us - compute, **traffic
@@ -41,7 +44,8 @@ def of_baseline(hardware: Hardware, shape: str, trace: Trace, bound: Bound, tota
 
 
 def of_kernel(baseline: Profile, trace: Trace, **fields: Any) -> Profile:
-    own = {"total_us": trace.total_us, "timeline": timeline.spans(trace), **dict(traffic_of(trace))}
+    own: dict[str, Any] = {"total_us": trace.total_us, "speedup": baseline.baseline.total_us / trace.total_us}
+    own |= {"timeline": timeline.spans(trace), **dict(traffic_of(trace))}
     return changed(baseline, **own | fields)
 
 

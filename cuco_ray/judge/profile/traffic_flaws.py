@@ -4,13 +4,14 @@ import itertools
 from collections import Counter
 
 from cuco_ray.judge.profile import periods
-from cuco_ray.judge.profile.bound import link_us
+from cuco_ray.judge.profile.bound import Rates, link_us
 from cuco_ray.judge.profile.evidence import SYNC, TRANSFER, WORK, Evidence
 from cuco_ray.judge.profile.summary import traffic_of
-from cuco_ray.model.profile import Diagnosis
+from cuco_ray.model.profile import Diagnosis, Profile
 from cuco_ray.model.trace import Event
 from cuco_ray.wording import count, size
 
+_EXCESS = 1.4  # times the baseline's traffic
 _TINY_BYTES = 1024
 _LARGEST_TILE_BYTES = 128 * 256 * 4
 
@@ -22,28 +23,47 @@ def sent_twice(step: Evidence) -> Diagnosis | None:
     busiest, least = (link_us(traffic_of(trace).link_bytes, step.rates) for trace in (step.trace, step.baseline))
     if step.tiled() and sum(flow.twice for flow in flows) < 0.1 * (moved - repeated):  # a tile's padding
         busiest, moved, repeated = busiest * (moved - repeated) / max(moved, 1), moved - repeated, 0
-    if repeated > 0.2 * moved and moved > 1.2 * needed:
+    if repeated > 0.2 * moved and (moved > 1.2 * needed or not step.tiled()):
         worst = max(flows, key=lambda flow: flow.repeated)
         times, cost = moved / (moved - repeated), busiest * repeated / moved
         how = f"{size(repeated)} of them {'are read from' if worst.reads else 'go to'} an address for a second time"
     # Flags inside the data, or one trip in place of two, are worth twice the bytes while those cost less than a trip.
-    elif needed and busiest > 1.4 * least and busiest - least > _price_of_a_trip(step):
+    elif (
+        not step.miniature
+        and moved > 1.2 * needed > 0
+        and busiest > _EXCESS * least
+        and busiest - least > _price_of_a_trip(step)
+    ):
         worst = max(flows, key=lambda flow: flow.bytes)
         times, cost = busiest / least, busiest - least
         how = f"the busiest link needs {busiest:.1f} µs where {least:.1f} would do"
     else:
         return None
-    place = step.trace.places.get(worst.site)
+    how += f", most at {place}" if (place := step.trace.places.get(worst.site)) else ""
+    return _redundant(times, moved, needed, how, max(cost, step.path_us(*TRANSFER, "memory") * (1 - 1 / times)))
+
+
+def excess_traffic(profile: Profile, rates: Rates) -> Diagnosis | None:
+    """From the bytes alone. It costs what it takes on the link that was timed, or on the one that is aimed at."""
+    ours, theirs = profile.link_bytes, profile.baseline.link_bytes
+    moved, needed, total_us = sum(map(sum, ours)), sum(map(sum, theirs)), profile.total_us or 0
+    cost, how = link_us(ours, rates) - link_us(theirs, rates), "the excess keeps the links busy"
+    if found := profile.projection:
+        cost = max(cost, profile.baseline.total_us / found.speedup - total_us)
+        how = f"on {found.link} that allows at most {found.allowed:.2f}×"
+    worth_saying = cost > max(0.05 * total_us, 4 * rates.link_latency_us) and moved > _EXCESS * needed > 0
+    return _redundant(moved / needed, moved, needed, how, cost) if worth_saying else None
+
+
+def _redundant(times: float, moved: int, needed: int, how: str, cost_us: float) -> Diagnosis:
+    often = "twice" if round(times, 1) == 2 else f"{times:.1f} times"
     return Diagnosis(
         flaw="data sent twice",
-        finding=f"The same data crosses the link {'twice' if round(times, 1) == 2 else f'{times:.1f} times'}: the "
-        "traffic is redundant.",
-        evidence=f"A step moves {size(moved)} between ranks, against the baseline's {size(needed)}; {how}"
-        + (f", most at {place}." if place else "."),
-        suggestion="Fetch each byte from a peer once, into shared or local memory, and reuse that copy."
-        if worst.reads
-        else "Send each byte once, straight to where it is needed, and sum on its owner before passing a result on.",
-        cost_us=max(cost, step.path_us(*TRANSFER, "memory") * (1 - 1 / times)),
+        finding=f"The same data is sent {often} over the link: the traffic is redundant.",
+        evidence=f"A step moves {size(moved)} between ranks, against the baseline's {size(needed)}; {how}.",
+        suggestion="Move each byte once: store it where it is needed, or fetch it into local memory and reuse that "
+        "copy. Sum on the owner before passing a result on.",
+        cost_us=cost_us,
     )
 
 
@@ -68,10 +88,9 @@ def tiny_chunks(step: Evidence) -> Diagnosis | None:
     for event in transfers:
         rows[event.block, event.peer, event.kind] += messages(event)
     in_a_row, signals = max(rows.values()), sum(flow.signals for flow in step.trace.flows if flow.source == rank)
-    by_threads = all(event.accesses for event in transfers)
     if signals >= 64 * peers and moved / signals < 64 and signals > number:
         number, in_a_row = signals, signals
-    if in_a_row < 4 or moved / number > (_TINY_BYTES if by_threads else 2 * _TINY_BYTES):
+    if in_a_row < 4 or moved / number > _TINY_BYTES:
         return None
     start, end = periods.extent(transfers)
     cost = min(end - start, step.total) - moved / step.rates.link - 2 * step.rates.link_latency_us
@@ -198,11 +217,15 @@ def no_overlap(step: Evidence) -> Diagnosis | None:
         within = [e for number in moving if _could_interleave(step, number) for e in step.events("work", task=number)]
         alone, exposed = periods.length([*apart, *within], without=sending), periods.length(sending)
         hidden = periods.length([*apart, *within]) - alone
+        if any(tasks[number].tensor_flops for number in moving):  # it is fused, and small kernels come with that
+            apart = [task for task in apart if task.tensor_flops or task.kind == "library"]
         if apart and periods.length(apart, without=sending) > 0.9 * periods.length(apart):
             cost = min(alone + step.rates.launch_us / 3, exposed)  # with the gap between two tasks
             least = 0.04
         else:
-            cost, least = min(alone, exposed) * (alone > hidden), 0.15
+            # To start on data before all of it has arrived takes more signals, which must be worth their price.
+            first = periods.length([*apart, *within], without=[(sending[0][0], step.total)]) if sending else 0
+            cost, least = min(alone, exposed) * (alone > hidden), 0.15 if 2 * first > alone else 0.33
         if cost >= least * step.total:
             found.append(
                 Diagnosis(

@@ -23,6 +23,26 @@ def _untiled_excess(step: Evidence, late: int) -> float:
     return times.pop(late) - max(times)
 
 
+def extra_tasks(step: Evidence) -> Diagnosis | None:
+    """One rank alone runs something before its last task."""
+    if step.roles or step.trace.ranks < 2:
+        return None
+    ranks = range(step.trace.ranks)
+    counts = [sum(task.kind in ("launch", "library") for task in step.tasks(rank)) for rank in ranks]
+    theirs = {sum(task.rank == rank for task in step.baseline.tasks) for rank in ranks}
+    late = max(ranks, key=counts.__getitem__)
+    if len(theirs) > 1 or counts.count(counts[late]) > 1:
+        return None
+    common = {task.name for task in step.tasks() if task.rank != late}
+    extra = [task for task in step.tasks(late)[:-1] if task.name not in common and task.kind in ("launch", "library")]
+    waiter = max(ranks, key=step.stalls.__getitem__)
+    if not extra or (cost := periods.length(extra) + len(extra) * step.rates.launch_us / 3) < 0.05 * step.total:
+        return None
+    names = ", ".join(dict.fromkeys(task.name for task in extra))
+    waits = f" Rank {waiter} waits {step.share(step.stalls[waiter])}." * (waiter != late)
+    return _late(late, f"It alone runs {names} first, which takes {step.share(cost)}.{waits}", cost)
+
+
 def late_rank(step: Evidence) -> Diagnosis | None:
     if step.trace.ranks < 2:
         return None
@@ -43,13 +63,16 @@ def late_rank(step: Evidence) -> Diagnosis | None:
     if busy := max(step.on_path(*_DOING, rank=late), key=lambda event: event.us, default=None):
         where = step.at([busy]) if busy.kind == "sleep" else f" in {step.trace.tasks[busy.task].name}"
         evidence += f", while rank {late} {_DOING[busy.kind]} for {busy.us:.1f} µs{where}"
+    return _late(late, f"{evidence}. Rank {late} itself waits {step.stalls[late]:.1f} µs.", cost)
+
+
+def _late(rank: int, evidence: str, cost_us: float) -> Diagnosis:
     return Diagnosis(
         flaw="late rank",
-        finding=f"Rank {late} is late, and the others wait for this straggler.",
-        evidence=f"{evidence}. Rank {late} itself waits {step.stalls[late]:.1f} µs.",
-        suggestion=f"Remove rank {late}'s delay or share its extra work among all ranks, and let it signal before "
-        "that work.",
-        cost_us=cost,
+        finding=f"Rank {rank} is late, and the others wait for this straggler.",
+        evidence=evidence,
+        suggestion=f"Remove rank {rank}'s delay, or share its extra work among all ranks, or let it signal first.",
+        cost_us=cost_us,
     )
 
 
@@ -114,7 +137,7 @@ def local_barriers(step: Evidence) -> Diagnosis | None:
 
 def many_fences(step: Evidence) -> Diagnosis | None:
     task = max(step.tasks(), key=lambda task: task.fences, default=None)
-    if not task or task.fences < 3 or task.tensor_flops or task.longest_loop > 8 * task.fences:
+    if not task or task.fences < 3 or task.longest_loop > 8 * task.fences:
         return None
     # The clock model lets fences in a row overlap, which a GPU does not.
     cost = min(max(step.path_us("fence"), task.fences * step.rates.link_latency_us), task.end - task.start)
@@ -137,6 +160,22 @@ def sleeps(step: Evidence) -> Diagnosis | None:
         evidence=f"It sleeps for {step.share(cost)} on the critical path{step.at(step.on_path('sleep'))}.",
         suggestion="Remove the delay, and poll flags with a pause of at most 100 ns.",
         cost_us=cost,
+    )
+
+
+def sleepy_polls(step: Evidence) -> Diagnosis | None:
+    """Modelled ranks are so punctual that a first poll succeeds. On GPUs it fails about every other time."""
+    always = {event.site for event in step.events("sleep")}
+    longest = max((e for e in step.events("backoff") if e.site not in always), key=lambda e: e.us, default=None)
+    if not longest or longest.us < max(2, 0.2 * step.total):
+        return None
+    return Diagnosis(
+        flaw="sleep",
+        finding="A wait sleeps far too long between its polls, so it notices the peer's signal late.",
+        evidence=f"Each poll that fails is followed by a sleep of {longest.us:.1f} µs{step.at([longest])}. Without "
+        f"one, the whole step takes {step.total:.1f} µs.",
+        suggestion="Poll with no sleep, or with one of at most 100 ns.",
+        cost_us=min(longest.us / 2, step.total),
     )
 
 

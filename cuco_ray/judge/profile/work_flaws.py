@@ -27,7 +27,7 @@ def few_blocks(step: Evidence) -> Diagnosis | None:
             busy = periods.length(step.events("work", task=number), without=beside)
         else:
             continue
-        if used > 0.5 or (cost := busy * (1 - used)) < 0.03 * step.total:
+        if used > 0.5 or (cost := busy * (1 - used)) < step.least(task):
             continue
         idle = 2 * blocks <= sms
         found.append(
@@ -50,7 +50,7 @@ def uneven_blocks(step: Evidence) -> Diagnosis | None:
     found = []
     for number, task in enumerate(step.trace.tasks):
         # With few tiles, some blocks of a product have none.
-        if task.tensor_flops or task.blocks < 2 or task.longest_loop < 8:
+        if task.tensor_flops or task.blocks < 2 or task.longest_loop <= 8:
             continue
         blocks = defaultdict[int, list[Event]](list)
         for event in step.events("work", task=number):
@@ -58,8 +58,9 @@ def uneven_blocks(step: Evidence) -> Diagnosis | None:
         times = {block: periods.length(events) for block, events in blocks.items()}
         slowest = max(times, key=times.__getitem__, default=0)
         most, mean = times.get(slowest, 0), sum(times.values()) / min(task.blocks, step.trace.sms)
-        least = 0.04 if most > 0.9 * sum(times.values()) else 0.12
-        if most >= 1.8 * mean and (cost := most - mean) >= least * step.total:
+        others = max((us for block, us in times.items() if block != slowest), default=0)
+        least = step.least(task) if most > 2 * others else 0.12 * step.total
+        if most >= min(1.8 * mean, 2 * others) and (cost := most - mean) >= least:
             found.append(
                 Diagnosis(
                     flaw="uneven blocks",
@@ -87,7 +88,13 @@ def extra_work(step: Evidence) -> Diagnosis | None:
             cost_us=cost,
         )
     run, needs = (sum(task.instructions for task in tasks) for tasks in (ours, theirs))
-    if needs and run > 4 * needs and (cost := step.path_us("compute") * (1 - needs / run)) >= 0.25 * step.total:
+    computes = sum(event.us for event in step.baseline.path if event.kind in WORK) > 0.1 * step.baseline.total_us
+    if (
+        computes
+        and needs
+        and run > 4 * needs
+        and (cost := step.path_us("compute") * (1 - needs / run)) >= 0.25 * step.total
+    ):
         return Diagnosis(
             flaw="extra work",
             finding="The kernel does redundant computation.",

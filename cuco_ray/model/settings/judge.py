@@ -1,6 +1,8 @@
 """The `judge` section: limits and sample sizes."""
 
-from pydantic import Field
+from typing import Literal
+
+from pydantic import Field, PositiveFloat
 
 from cuco_ray.model.base import Record
 
@@ -14,6 +16,9 @@ class JudgeSettings(Record):
     max_samples: int = Field(96, ge=16, description="most timed pairs for a contender")
     final_samples: int = Field(200, ge=16, description="timed pairs behind a reported speed-up")
     lsa_team_size: int | None = Field(None, ge=1, description="split the ranks into LSA teams, to check hybrid kernels")
+    link: Literal["auto", "none", "nvlink3", "nvlink4", "nvlink5", "pcie4", "pcie5", "roce"] | PositiveFloat = Field(
+        "auto", description="no kernel ranks above what its traffic allows on this link, or at so many GB/s"
+    )
     finalists: int = Field(
         3, ge=1, le=16, description="most kernels measured afresh: the champion and any that may tie"
     )

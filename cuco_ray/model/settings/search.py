@@ -48,6 +48,9 @@ class SearchSettings(Record):
     patience: int | None = Field(
         32, ge=1, description="stop after this many tries gain under 1%; none if only `candidates` is given"
     )
+    near_bound: float | None = Field(
+        0.95, gt=0, le=1, description="stop at this share of the bound's speed; none if only `candidates` is given"
+    )
     seconds: float | None = Field(None, gt=0, description="stop after this much time")
     tokens: int | None = Field(None, gt=0, description="stop after this many prompt and reply tokens")
     cost: float | None = Field(None, gt=0, description="stop after spending this much, at the prices in llm.prices")
@@ -71,6 +74,7 @@ class SearchSettings(Record):
         6, ge=0, description="with an LLM, knob settings tried on a promising kernel, and again after each gain"
     )
     inspirations: int = Field(1, ge=0, le=8, description="other good kernels shown in a prompt")
+    diagnoses: bool = Field(True, description="prompts show the parent's profile and knob trials; off is a control")
     repairs: int = Field(1, ge=0, le=8, description="attempts to repair a kernel that the judge rejected")
     lessons_interval: int = Field(
         8, ge=0, description="the model renews its lessons after this many verdicts; 0: never"
@@ -79,4 +83,8 @@ class SearchSettings(Record):
     @model_validator(mode="before")
     @classmethod
     def _a_given_number_is_meant(cls, given: Any) -> Any:
-        return {"patience": None} | given if isinstance(given, dict) and "candidates" in given else given
+        return (
+            {"patience": None, "near_bound": None} | given
+            if isinstance(given, dict) and "candidates" in given
+            else given
+        )

@@ -8,7 +8,7 @@ from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.plan import Plan
 from cuco_ray.model.served import Served
-from cuco_ray.model.settings.search import Phase, SearchSettings
+from cuco_ray.model.settings.search import ExplorePhase, Phase, SearchSettings
 from cuco_ray.search import design_space
 from cuco_ray.search.slow_path.bandit import Bandit
 from cuco_ray.search.slow_path.experience import Experience
@@ -82,7 +82,7 @@ class Breeder:
             start = next((member for member in parents if member.candidate.island is None), parents[0])
             brief, phase = Brief(REWRITE, start, focus=candidate_id), self._settings.schedule.explore
         else:
-            brief = self._repair(in_flight) or self._mutation(candidate_id, parents, phase, rng)
+            brief = self._repair(in_flight) or self._mutation(candidate_id, parents, phase, rng, in_flight)
         due = 0 < self._settings.lessons_interval <= self._experience.since_lessons and brief.experience is not None
         return Plan(
             id=candidate_id,
@@ -106,7 +106,9 @@ class Breeder:
         waiting = [member for member, _ in self._broken.values() if member.id not in busy]
         return Brief(REPAIR, waiting[-1]) if waiting and len(busy) < _REPAIRS_IN_FLIGHT else None
 
-    def _mutation(self, candidate_id: int, parents: list[Member], phase: Phase, rng: Random) -> Brief:
+    def _mutation(
+        self, candidate_id: int, parents: list[Member], phase: Phase, rng: Random, in_flight: Collection[Plan]
+    ) -> Brief:
         def select(members: list[Member]) -> Member:
             return members.pop(draw([member.score for member in members], phase.selection, rng))
 
@@ -122,7 +124,12 @@ class Breeder:
         shown = max(0, self._settings.inspirations - bool(mate))
         inspirations = [*others[:1], *rng.sample(elites, len(elites))][:shown]
         steer = self._untried(rng) if operator.steered and rng.random() < phase.novelty else None
-        return Brief(operator, parent, candidate_id, mate, tuple(inspirations), steer, self._experience)
+        # Exploiting aims at the first diagnosis. Prompts that are out at once take the others, or an angle.
+        profile, busy = parent.verdict.profile, sum(plan.parent == parent.id for plan in in_flight)
+        aims = profile.diagnoses if profile and self._settings.diagnoses and not (steer or mate) else ()
+        aim = aims[busy] if busy < len(aims) and not isinstance(phase, ExplorePhase) else None
+        experience, measured = self._experience, self._settings.diagnoses
+        return Brief(operator, parent, candidate_id, mate, tuple(inspirations), steer, experience, measured, aim)
 
     def _untried(self, rng: Random) -> Cell | None:
         cells = [cell for cell in self._cells if cell not in self._experience.directives]

@@ -3,12 +3,15 @@
 from collections import Counter, deque
 from dataclasses import dataclass
 
+from cuco_ray.model.source import read_knobs
+from cuco_ray.model.verdict import Verdict
 from cuco_ray.search.slow_path.population import Cell, Member, cell_of
 
 _ATTEMPTS_KEPT = 16
 _FAILURES_KEPT = 4
 _DIRECTIVES_SHOWN = 12
 _MESSAGE_CHARACTERS = 500
+_SETTINGS_KEPT, _STRUCTURES_KEPT = 12, 32
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Experience:
         self.directives: dict[Cell, float] = {}  # the best speed-up of each that was tried; 0 if none was timed
         self.lessons = ""
         self.since_lessons = 0
+        self.bound_us: float | None = None
+        self._settings: dict[str, deque[Member]] = {}  # by structure: its latest knob trials
 
     @property
     def best_directives(self) -> list[tuple[Cell, float]]:
@@ -39,6 +44,10 @@ class Experience:
         if candidate.directive:
             cell = cell_of(candidate.directive)
             self.directives[cell] = max(self.directives.get(cell, 0), member.score)
+        if verdict.profile:
+            self.bound_us = verdict.profile.bound.us
+        if candidate.origin == "knobs" and verdict.cause != "duplicate":
+            self._note_setting(member)
         if candidate.origin != "llm":
             return
         self.since_lessons += 1
@@ -46,7 +55,7 @@ class Experience:
             self.lessons, self.since_lessons = candidate.lessons, 0
         cause = "" if verdict.ok else verdict.cause or verdict.stage
         message = verdict.message[:_MESSAGE_CHARACTERS]
-        attempt = Attempt(candidate.id, candidate.parent, candidate.idea, verdict.speedup, cause, message)
+        attempt = Attempt(candidate.id, candidate.parent, candidate.idea, verdict.score, cause, message)
         if verdict.ok:
             self.attempts.append(attempt)
         else:
@@ -54,6 +63,26 @@ class Experience:
             if all(failure.message != message for failure in self.failures):
                 self.failures.append(attempt)
 
+    def knob_trials(self, parent: Member) -> list[tuple[str, Verdict]]:
+        """The other settings of its structure that were tried: how each differs from it, and what it gave."""
+        own, trials = _setting(parent), self._settings.get(parent.structure, ())
+        changes = ((_setting(trial).items() - own.items(), trial.verdict) for trial in trials)
+        return [
+            (", ".join(f"{name} = {to}" for name, to in sorted(change)), gave) for change, gave in changes if change
+        ]
+
+    def _note_setting(self, member: Member) -> None:
+        trials = self._settings.pop(member.structure, None) or deque(maxlen=_SETTINGS_KEPT)
+        trials.append(member)
+        self._settings[member.structure] = trials
+        if len(self._settings) > _STRUCTURES_KEPT:
+            del self._settings[next(iter(self._settings))]
+
     def forget(self, candidate_id: int) -> None:
         """A deeper check has overturned its verdict."""
         self.attempts = deque((one for one in self.attempts if one.id != candidate_id), _ATTEMPTS_KEPT)
+
+
+def _setting(member: Member) -> dict[str, object]:
+    knobs = {knob.name: knob.value for knob in read_knobs(member.candidate.source)}
+    return {**dict(member.candidate.directive or {}), **knobs}

@@ -32,7 +32,7 @@ class Member:
     @property
     def score(self) -> float:
         """For ordering accepted kernels: one that could not be timed comes last."""
-        return self.verdict.speedup or 0.0
+        return self.verdict.score or 0.0
 
     @cached_property
     def structure(self) -> str:

@@ -7,6 +7,8 @@ from cuco_ray.model import ptx
 from cuco_ray.model.blocks import BlockError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
+from cuco_ray.model.links import aimed_at
+from cuco_ray.model.profile import Diagnosis
 from cuco_ray.model.served import Served
 from cuco_ray.search import design_space
 from cuco_ray.search.blocks import marked, unmarked
@@ -32,6 +34,8 @@ class Brief:
     inspirations: tuple[Member, ...] = ()
     steer: Cell | None = None  # a directive that nobody has tried
     experience: Experience | None = None
+    measured: bool = False  # it shows the parent's profile and knob trials
+    aim: Diagnosis | None = None  # the flaw to remove
 
 
 class Prompter:
@@ -42,6 +46,7 @@ class Prompter:
         parts = reference.pages(job, hardware)
         facts = {"job": job, "workload": job.workload, "hardware": hardware, "parts": parts, "ptx": ptx.SUMMARY}
         facts |= {"choices": design_space.choices(hardware), "refused": design_space.refused(hardware)}
+        facts["aimed_link"] = aimed_at(job.judge, hardware)
 
         # In order of need: what does not fit is left out, and the rest keeps its place.
         texts = {name: render(f"{name}.md.j2", **facts) for name in ("system", "contract")} | parts
@@ -58,7 +63,7 @@ class Prompter:
     def task(self, brief: Brief) -> str:
         """Raises SetupError if a starting point can never fit."""
         room = self._room - len(self.system)
-        angle = None if brief.focus is None else self._angles[brief.focus % len(self._angles)]
+        angle = None if brief.focus is None or brief.aim else self._angles[brief.focus % len(self._angles)]
         source = editable(brief.parent.candidate.source, standalone=self._standalone)
         others = [member for member in (brief.mate, *brief.inspirations) if member]
         experience, task = brief.experience, template(brief.operator.task)

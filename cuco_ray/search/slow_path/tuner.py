@@ -89,7 +89,7 @@ class Tuner:
                 continue
             self._tried.add(point)
             if member.verdict.status != "error" and member.verdict.cause != "duplicate":
-                self._results[point] = member.verdict.speedup
+                self._results[point] = member.verdict.score
         self._unread.clear()
         if len(self._results) > 2 * _REMEMBERED:
             kept = {*self._leaders(_REMEMBERED), *list(self._results)[-_REMEMBERED:]}

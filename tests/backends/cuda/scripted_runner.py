@@ -58,6 +58,7 @@ class ScriptedRunner:
                 self.forms[request.layout] = request.form
             case messages.Load():
                 script = json.loads(Path(request.path.decode()).read_text())
+                script["traced"] = request.traced
                 self.kernels[request.instance] = script | {"form": self.forms[request.layout], "steps": 0, "timed": 0}
             case messages.Unload():
                 del self.kernels[request.instance]
@@ -66,8 +67,22 @@ class ScriptedRunner:
                 steps = request.steps[: request.count]
                 device_us, host_us = zip(*(self.step(banks, *each) for each in enumerate(steps)), strict=True)
                 sends = self.kernels[steps[0].instance].get("sends", False)
-                return [{"device_us": device_us, "host_us": host_us, "kernels": [], "sends": sends} for _ in self.local]
+                reply = {"device_us": device_us, "host_us": host_us, "kernels": [], "sends": sends}
+                kernel = self.kernels[steps[-1].instance]
+                return [reply | {"timeline": self.timeline(kernel, rank, device_us[-1])} for rank in self.local]
         return []
+
+    def timeline(self, kernel, rank, us):
+        """A kernel, then a collective for the script's share `comm`. Rank 0 `waits` for a share of the step."""
+        if not kernel["traced"]:
+            return None
+        if kernel.get("untraceable"):
+            raise Failure({"cause": "hang", "message": "scripted", "step": -1, "starved": False})
+        blocks, comm = kernel.get("blocks", 24), kernel.get("comm", 0)
+        marks = [[0, 0, "work", blocks, 256], *[[0, us * (1 - comm), "ncclAllGather", 0, 0]] * bool(comm)]
+        waited = 0 if rank else int(1000 * us * kernel.get("waits", 0))
+        probes = [[2000, 2000 + waited, block, 1, 0, "open() of the round"] for block in range(blocks) if waited]
+        return {"marks": [*marks, [0, us, "", 0, 0]], "stamps_ns": 1000 * us + 4000, "probes": probes}
 
     def step(self, banks, index, order):
         kernel, (output, x) = self.kernels[order.instance], order.tensors[:2]

@@ -90,6 +90,7 @@ template <const char* Name, class Result, class... Parameters> Result setup(Para
 
 cudaError_t wait_for_stream(const char* name, cudaError_t (*wait)(cudaStream_t), cudaStream_t stream) {
   const int index = running->stream_index(name, stream);
+  running->end_call(index, stream, true);
   const cudaError_t code = running->wait_for_gpu(name, [&] { return wait(stream); });
   if (code == cudaSuccess && index >= 0) running->order.host_waits(index);
   return code;
@@ -162,8 +163,9 @@ cudaError_t __wrap_cudaStreamCreateWithPriority(cudaStream_t* stream) { return _
 cudaError_t __wrap_cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 
 cudaError_t __wrap_cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
-  if (const int index = running->stream_index("cudaStreamWaitEvent", stream); index >= 0)
-    running->order.stream_waits(index, event);
+  const int index = running->stream_index("cudaStreamWaitEvent", stream);
+  if (index >= 0) running->order.stream_waits(index, event);
+  running->end_call(index, stream, true);
   return checked("cudaStreamWaitEvent", cudaStreamWaitEvent(stream, event, flags));
 }
 
@@ -191,7 +193,9 @@ cudaError_t __wrap_cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t __wrap_cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  if (const int index = running->stream_index("cudaEventRecord", stream); index >= 0) running->order.record(event, index);
+  const int index = running->stream_index("cudaEventRecord", stream);
+  if (index >= 0) running->order.record(event, index);
+  running->end_call(index, stream, false);
   return checked("cudaEventRecord", cudaEventRecord(event, stream));
 }
 

@@ -24,8 +24,9 @@ std::string kernel_name(const void* function) {
 
 }  // namespace
 
-Instance::Instance(Rank& owner, const Layout& layout, const std::string& path, size_t memory_limit)
-    : owner(owner), layout(layout), streams_{owner.stream}, memory_left_(memory_limit) {
+Instance::Instance(Rank& owner, const Layout& layout, const std::string& path, size_t memory_limit, bool traced)
+    : owner(owner), layout(layout), graph(layout.graph && !traced), recorder(traced ? new Recorder : nullptr),
+      streams_{owner.stream}, memory_left_(memory_limit) {
   rank = owner.rank, ranks = owner.ranks, sms = owner.sms;
   local_rank = owner.local_rank, local_ranks = owner.local_ranks, gin = owner.gin, multimem = owner.multimem;
   peer_atomics = owner.peer_atomics;
@@ -109,20 +110,20 @@ void Instance::prepare() {
 
 void Instance::capture() {
   if (graphs.contains(view)) return;
-  cudaGraph_t graph;
+  cudaGraph_t captured;
   CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
   capturing_ = true;
   enter_step("step()", "cuco_step", objects[view.object]);
   capturing_ = false;
-  check(cudaStreamEndCapture(stream, &graph), "Capturing the step in a CUDA graph");
-  CHECK(cudaGraphInstantiate(&graphs[view], graph));
-  CHECK(cudaGraphDestroy(graph));
+  check(cudaStreamEndCapture(stream, &captured), "Capturing the step in a CUDA graph");
+  CHECK(cudaGraphInstantiate(&graphs[view], captured));
+  CHECK(cudaGraphDestroy(captured));
   CHECK(cudaGraphUpload(graphs[view], stream));
   ++owner.captures;
 }
 
 void Instance::drop_graphs() {
-  for (auto& [key, graph] : graphs) CHECK(cudaGraphExecDestroy(graph));
+  for (auto& [key, made] : graphs) CHECK(cudaGraphExecDestroy(made));
   graphs.clear();
 }
 
@@ -131,12 +132,22 @@ double Instance::step(bool in_lockstep) {
   if (in_lockstep) lockstep.begin_step(), meet_siblings();
   waited_ = {};
   const auto start = Clock::now();
-  if (layout.graph) CHECK(cudaGraphLaunch(graphs.at(view), stream));
+  if (graph) CHECK(cudaGraphLaunch(graphs.at(view), stream));
   else enter_step("step()", "cuco_step", objects[view.object]);
   const std::chrono::duration<double, std::micro> spent = Clock::now() - start - waited_;
   if (in_lockstep) lockstep.end_step(), meet_siblings();
   in_lockstep_ = false;
   return spent.count();
+}
+
+// Only a build with profiling.cuh has probes.
+std::string Instance::timeline() {
+  const auto probes = reinterpret_cast<const char* (*)(uint64_t, cudaStream_t)>(dlsym(library_, "cuco_probes"));
+  const uint64_t before = owner.status->stamps[0], after = owner.status->stamps[1];
+  std::string found = "[]";
+  if (probes) enter("the reading of the probes", [&] { found = probes(before, stream); });
+  meet_siblings();
+  return cat("{\"marks\":", recorder->json(), ",\"stamps_ns\":", after - before, ",\"probes\":", found, "}");
 }
 
 Regions Instance::scratch_guards() const {
@@ -217,7 +228,8 @@ void Instance::enqueue(const char* call, cudaStream_t used) {
   const int index = stream_index(call, used);
   if (!in_step) return;
   if (enqueued_names.size() < 8) enqueued_names.insert(call);
-  if (open_groups_ && std::string_view(call).starts_with("nccl")) grouped_streams_.insert(index);
+  const bool grouped = open_groups_ && std::string_view(call).starts_with("nccl");
+  if ((!grouped || grouped_streams_.insert(index).second) && recording) recorder->begin_call(index, used, call);
   if (!order.enqueue(index))
     breach(cat("puts ", call, " on side stream ", index, ", which does not wait for ctx.stream, so it could run before "
                "the step. Record an event on ctx.stream first, and make the side stream wait for it"));
@@ -240,6 +252,11 @@ void Instance::launch(const void* function, dim3 grid, dim3 block, size_t shared
                                     ",\"blocks_per_sm\":", resident, "}")};
   }
   enqueue(launches[function].name.c_str(), used);
+  if (recording) recorder->name_grid(size_t(grid.x) * grid.y * grid.z, block.x * block.y * block.z, stream_index("", used));
+}
+
+void Instance::end_call(int index, cudaStream_t used, bool waits) {
+  if (recording && index >= 0 && !open_groups_) recorder->end_call(index, used, waits);
 }
 
 void Instance::before_nccl_call(std::string_view call) {
@@ -301,7 +318,7 @@ cudaError_t Instance::wait_for_gpu(const char* call, const std::function<cudaErr
 
 std::string load_kernel(Rank& rank, const request::Load& request) {
   const Layout& layout = rank.layouts.at(request.layout);
-  rank.instances[request.instance] = std::make_unique<Instance>(rank, layout, request.path, request.memory_limit);
+  rank.instances[request.instance] = std::make_unique<Instance>(rank, layout, request.path, request.memory_limit, request.traced);
   return "null";
 }
 

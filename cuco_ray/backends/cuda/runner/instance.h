@@ -5,6 +5,7 @@
 #include <set>
 
 #include "rank.h"
+#include "recorder.h"
 #include "stream_order.h"
 
 using Clock = std::chrono::steady_clock;
@@ -20,7 +21,7 @@ struct View {
 
 class Instance final : public cuco_ray::Context {
  public:
-  Instance(Rank& owner, const Layout& layout, const std::string& path, size_t memory_limit);
+  Instance(Rank& owner, const Layout& layout, const std::string& path, size_t memory_limit, bool traced);
   ~Instance();
 
   cuco_ray::Tensor tensor(const char* name) override;
@@ -37,6 +38,7 @@ class Instance final : public cuco_ray::Context {
   // Enqueues a step, and returns the host's time in microseconds, less any wait for the GPU.
   double step(bool in_lockstep);
   Regions scratch_guards() const;
+  std::string timeline();  // of the last timed step, as JSON, once all ranks are idle
 
   // For the wrapped calls.
   [[noreturn]] void breach(const std::string& what) const;
@@ -44,6 +46,7 @@ class Instance final : public cuco_ray::Context {
   void charge(const char* call, size_t bytes);
   int stream_index(const char* call, cudaStream_t stream) const;  // -1: not its own, which set-up may use
   void enqueue(const char* call, cudaStream_t stream);
+  void end_call(int index, cudaStream_t stream, bool waits);
   void launch(const void* function, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream);
   void before_nccl_call(std::string_view call);
   void after_nccl_call();
@@ -54,6 +57,9 @@ class Instance final : public cuco_ray::Context {
 
   Rank& owner;
   const Layout& layout;
+  const bool graph;
+  const std::unique_ptr<Recorder> recorder;  // if it is traced
+  bool recording = false;
   View view;
   bool in_step = false;
   int prepared_at = -1;  // the weights' place in the last prepare()

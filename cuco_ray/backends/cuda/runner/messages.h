@@ -92,6 +92,7 @@ struct Load {
   int64_t instance;
   int64_t layout;
   int64_t memory_limit;
+  int64_t traced;
   char path[4096];
 };
 struct Construct {

@@ -88,6 +88,8 @@ __global__ void meet_kernel(const __grid_constant__ Meeting meeting, unsigned fi
   }
 }
 
+__global__ void stamp_kernel(volatile uint64_t* ns) { *ns = nanoseconds(); }
+
 __global__ void delay_kernel(uint64_t ns) {
   for (const uint64_t start = nanoseconds(); nanoseconds() - start < ns;) {}
 }
@@ -174,6 +176,8 @@ void begin_step(Lane lane, const Regions& regions) {
 void finish_step(Lane lane, const Regions& regions, volatile Status* status, unsigned* passed, unsigned step) {
   finish_kernel<<<grid(lane, regions), kThreads, 0, lane.stream>>>(regions, status, passed, step);
 }
+
+void stamp(Lane lane, volatile uint64_t* ns) { stamp_kernel<<<1, 1, 0, lane.stream>>>(ns); }
 
 void gate(Lane lane, const Meeting& meeting, volatile Status* status, unsigned step) {
   gate_kernel<<<1, kMaxPeers, 0, lane.stream>>>(meeting, status, step);

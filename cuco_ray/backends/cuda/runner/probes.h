@@ -16,6 +16,7 @@ struct Status {
   unsigned damaged_step;
   size_t damaged_byte;
   cuco_ray::Stall stall;
+  uint64_t stamps[2];  // the GPU's clock before and after a traced step
   unsigned peek[1024];
 };
 
@@ -77,6 +78,7 @@ void finish_step(Lane, const Regions&, volatile Status*, unsigned* passed, unsig
 // Holds the stream until the host opens `step`, or for at most 20 ms, and then until all peers are there too.
 void gate(Lane, const Meeting&, volatile Status*, unsigned step);
 void delay(Lane, uint64_t ns);
+void stamp(Lane, volatile uint64_t* ns);
 // Competes for the load units of `Lane::sms` SMs until `passed` reaches `step`, or for at most `ns`.
 void hog(Lane, const char* lines, const unsigned* passed, unsigned step, uint64_t ns);
 // Reads rather than writes, so that no dirty lines are left for the step to write back.

@@ -57,7 +57,7 @@ void capture_graphs(Rank& rank, std::vector<Queued>& steps) {
   for (auto& [id, instance] : rank.instances)
     if (instance->graphs.size() > kMaxGraphs) instance->drop_graphs();
   for (Queued& step : steps) {
-    if (!step.instance->layout.graph) continue;
+    if (!step.instance->graph) continue;
     step.instance->view = step.view;
     if (step.instance->prepared_at != step.view.weights_place) {  // a graph may hold what prepare() learnt
       begin_step(rank.lane(), step.regions);
@@ -76,7 +76,7 @@ bool may_meet_new_sizes(const Queued& step) {
     const Instance& instance = *rank->instances.at(step.id);
     blas |= !instance.blas_streams.empty(), reads_back |= instance.reads_back;
   }
-  return blas && !step.instance->layout.graph && (reads_back || !step.instance->stepped_dims.contains(step.view.dims));
+  return blas && !step.instance->graph && (reads_back || !step.instance->stepped_dims.contains(step.view.dims));
 }
 
 void enqueue(Rank& rank, Queued& step, uint64_t delay_ns) {
@@ -91,7 +91,7 @@ void enqueue(Rank& rank, Queued& step, uint64_t delay_ns) {
   begin_step(lane, step.regions);
   step.instance->view = step.view;
   // prepare() may call NCCL, which it must not while a graph is under way.
-  if (step.prepare && step.instance->layout.graph) CHECK(cudaStreamSynchronize(rank.stream));
+  if (step.prepare && step.instance->graph) CHECK(cudaStreamSynchronize(rank.stream));
   if (step.prepare) step.instance->prepare();
   if (step.timed) flush_l2(lane, rank.zeros->data, rank.zeros->bytes);
   if (hogged) {
@@ -104,10 +104,15 @@ void enqueue(Rank& rank, Queued& step, uint64_t delay_ns) {
   if (step.timed || step.delay == Delay::slowed || step.delay == Delay::partly_slowed)
     rank.align(number);
 
+  Recorder* const recorder = step.timed ? step.instance->recorder.get() : nullptr;
+  if (recorder) stamp(lane, rank.status->stamps), recorder->begin_step(step.start);
+  step.instance->recording = recorder;
   if (step.timed) CHECK(cudaEventRecord(step.start, rank.stream));
   step.host_us = step.instance->step(step.in_lockstep);
   step.instance->stepped_dims.insert(step.view.dims);
   if (step.timed) CHECK(cudaEventRecord(step.stop, rank.stream));
+  step.instance->recording = false;
+  if (recorder) stamp(lane, rank.status->stamps + 1), recorder->end_step(step.stop);
 
   if (here(Delay::late_end)) delay(lane, delay_ns);
   finish_step(lane, step.regions, rank.status, passed, number);
@@ -184,6 +189,7 @@ std::string run_steps(Rank& rank, const request::Run& request) {
   meet_siblings();
   rank.batch.clear();
 
+  const std::string timeline = steps.back().timed && steps.back().instance->recorder ? steps.back().instance->timeline() : "null";
   std::vector<std::string> device_us, host_us, kernels;
   for (Queued& step : steps) {
     float ms = 0;
@@ -194,5 +200,5 @@ std::string run_steps(Rank& rank, const request::Run& request) {
   }
   for (auto& [function, launch] : steps.at(0).instance->launches) kernels.push_back(launch.json);
   return cat("{\"device_us\":[", join(device_us, ","), "],\"host_us\":[", join(host_us, ","), "],\"kernels\":[",
-             join(kernels, ","), "],\"sends\":", steps[0].instance->sends, "}");
+             join(kernels, ","), "],\"sends\":", steps[0].instance->sends, ",\"timeline\":", timeline, "}");
 }

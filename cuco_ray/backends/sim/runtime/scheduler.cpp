@@ -248,6 +248,7 @@ extern "C" void __sanitizer_cov_trace_pc() {
 void cuco_sim::sleep(double microseconds) {
   ENTER();
   sim::pause(microseconds);
+  if (mode.tracing && self->block && !self->polls.empty()) trace::backs_off(microseconds);
   TRACE(slept());
 }
 

@@ -36,6 +36,7 @@ struct Running {
 
 std::unordered_map<Key, BlockTrace> blocks;
 std::unordered_map<Key, Running> streams;
+std::vector<size_t> uncharged;  // the messages that the running thread has added to since it was last charged
 
 BlockTrace& block_trace(Key agent = self->key) {
   static Key last;
@@ -130,6 +131,7 @@ void end_block() { adopt(*self, block_trace().path, block_trace().end); }
 void charged(double start, double instructions) {
   Actor::Traced& own = self->traced;
   Task* const running = task();
+  const std::vector<size_t> moving = std::exchange(uncharged, {});
   if (running) running->tensor_flops += spent.tensor_flops;
   if (!self->block || !running) return;
   const bool works = std::exchange(own.works, false) || spent.tensor_flops || spent.basic_blocks > kWorkBlocks;
@@ -149,9 +151,7 @@ void charged(double start, double instructions) {
   const double end = drains ? std::min(self->time, start + loading + issuing) : self->time - fence;
   add("work", -1, start, end, true);
   // Accesses are dated at the start of the work that they are part of, but go on until its end.
-  if (std::exchange(own.moves, false))
-    for (const auto& [way, message] : block_trace().messages)
-      if (double& last = report.events[message.event].end; message.threads[self->index]) last = std::max(last, end - origin);
+  for (const size_t event : moving) report.events[event].end = std::max(report.events[event].end, end - origin);
 }
 
 void multiplies(double flops, double done) {
@@ -170,6 +170,13 @@ void slept() {
   self->traced.sleeps = self->traced.polling_since;
   if (!self->traced.sleeps) add("sleep", -1, self->traced.until, self->time, true);
   spend(Kind::sleep);
+}
+
+void backs_off(double microseconds) {
+  static std::map<Site, size_t> shortest;
+  const auto [entry, fresh] = shortest.try_emplace(self->site, report.events.size());
+  if (fresh) report.events.push_back({"backoff", self->rank->index, -1, -1, -1, self->site, 0, microseconds, 1});
+  report.events[entry->second].end = std::min(report.events[entry->second].end, microseconds);
 }
 
 void fenced(bool system) {
@@ -194,7 +201,8 @@ void moved(int peer, bool outwards, size_t bytes, double end) {
     message = {add(outwards ? "send" : "fetch", peer, self->time, end, false)};
   Event& event = report.events[message.event];
   event.start = std::min(event.start, self->time - origin), event.end = std::max(event.end, end - origin);
-  event.bytes += bytes, ++event.accesses, ++block.moves, self->traced.moves = true;
+  event.bytes += bytes, ++event.accesses, ++block.moves;
+  if (std::find(uncharged.begin(), uncharged.end(), message.event) == uncharged.end()) uncharged.push_back(message.event);
   if (!message.threads[self->index]) message.threads[self->index] = true, event.threads = message.threads.count();
 }
 

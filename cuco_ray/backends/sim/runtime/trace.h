@@ -35,6 +35,7 @@ void charged(double start, double instructions);
 void multiplies(double flops, double done);  // beside the thread
 void paused();
 void slept();
+void backs_off(double microseconds);  // in any step: a poll fails only while a peer is late
 void fenced(bool system);
 void waited(int peer, double since, const char* what);
 void moved(int peer, bool outwards, size_t bytes, double end);  // by a thread, or a copy that it starts

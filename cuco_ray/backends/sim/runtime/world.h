@@ -86,7 +86,7 @@ struct Actor {
     double until;  // the path accounts for all time up to here
     double polling_since, fenced_at;
     uint64_t moves_at_cut, last_signal;
-    bool works, moves, fencing, fetching, sleeps;
+    bool works, fencing, fetching, sleeps;
   } traced{};
 };
 
