@@ -10,6 +10,7 @@ from typing import Any
 from cuco_ray.codegen.cxx import on_host
 from cuco_ray.frontends.cuda.step_graph import Call, SourceGraph
 from cuco_ray.frontends.cuda.syntax import Program
+from cuco_ray.model import graph
 from cuco_ray.model.size import Size
 from cuco_ray.model.source import read_directive
 from cuco_ray.search import blocks
@@ -34,12 +35,17 @@ def source(program: Program, read: SourceGraph, step: Step, dims: Sequence[str])
             {each.buffer: each for each in region.parameters if not each.is_window},
             list[dict[str, Any]](),
         )
-        for number, call in enumerate(calls):
-            given = {buffer: wanted.pop(buffer) for buffer in call.pointers if buffer in wanted}
+        ops = [op for at in sorted(nodes) for op in _operations(step.nodes[at])]
+        for call, op in zip(calls, ops, strict=True):
+            alone = region.fusion.one_way and op in ("send", "recv")
+            starts = alone or (call is calls[-1] and not (region.fusion.one_way and op == "product"))
+            given = {buffer: wanted[buffer] for buffer in call.pointers if buffer in wanted}
             offsets = [call.pointers[buffer][1] for buffer in given]
             methods.append(
                 {
-                    "name": f"start_{name}" if call is calls[-1] else f"note_{name}{f'_{number + 1}' * bool(number)}",
+                    "name": f"{name}_{op}",
+                    "starts": starts,
+                    "sends": op == "send" if alone else None,
                     "status": _status(program, call),
                     "pointers": [(each, _back(by, names)) for each, by in zip(given.values(), offsets, strict=True)],
                 }
@@ -56,6 +62,11 @@ def source(program: Program, read: SourceGraph, step: Step, dims: Sequence[str])
     if theirs and not any(block.start <= position <= block.end for block in theirs):
         text = blocks.marked(text)
     return edited(program.source, [(position, position, text), *edits, *member.edits(sites)])
+
+
+def _operations(node: graph.Node) -> list[str]:
+    """One for each of its calls."""
+    return [each.op for each in node.transfers] if isinstance(node, graph.Exchange) else [node.kind]
 
 
 def _back(offset: Size, dims: dict[str, str]) -> str:

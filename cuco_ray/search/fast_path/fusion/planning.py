@@ -18,6 +18,7 @@ from cuco_ray.search.fast_path.fusion.rules import (
     gather_then_product,
     on_the_way,
     product_then_move,
+    product_then_send,
     product_then_sum,
     rows_on_chip,
     scatter_work_gather,
@@ -33,7 +34,7 @@ class Rule(Protocol):
 
 
 # An earlier rule has the first choice of nodes.
-ON_PRODUCTS: tuple[Rule, ...] = (product_then_sum, product_then_move, gather_then_product)
+ON_PRODUCTS: tuple[Rule, ...] = (product_then_sum, product_then_move, gather_then_product, product_then_send)
 ON_LOOPS: tuple[Rule, ...] = (scatter_work_gather, rows_on_chip, on_the_way)
 
 
@@ -88,6 +89,10 @@ def plan(workload: Workload, backend: CommBackend, ranks: int | None = None, sha
     if not any(points[0] in step.points for step in steps):
         return Plan((), (Finding(op="the step", reason="it was not traced for these sizes and ranks"),))
     steps.sort(key=lambda step: points[0] not in step.points)
+    for step in steps:
+        sizes = [{**point, "rank": 0} for point in step.points]
+        beside = (other for other in steps if any({**point, "rank": 0} in sizes for point in other.points))
+        step.siblings = [other for other in beside if other is not step]
     return _plan(workload, steps, ON_PRODUCTS + ON_LOOPS, lambda steps: from_graph.source(workload, steps))
 
 
@@ -149,7 +154,7 @@ def claim(step: Step, rules: Sequence[Rule]) -> list[Finding]:
     exchanges = {at: node for at, node in enumerate(step.nodes) if isinstance(node, graph.Exchange)}
     reasons: dict[int, dict[str, str]] = {at: {} for at in exchanges}
     alike = _is_alike_on_all_ranks(step)
-    for rule in rules if alike else ():
+    for rule in (rule for rule in rules if alike or rule is product_then_send):
         for at in (at for at in exchanges if step.is_free(at)):
             try:
                 step.fusions += filter(None, [rule.match(step, at)])

@@ -27,6 +27,7 @@ class Product:
     n: Size
     k: Size
     layout: str
+    dtype: str  # of the operands
 
     @property
     def shape(self) -> tuple[Size, Size]:
@@ -104,7 +105,7 @@ def product_at(step: Step, at: int) -> Product:
     layout = next((name for name, holds in forms.items() if holds), None)
     if not layout or not lies(out, m * n, n, ONE):
         raise Misfit("a matrix of the product has gaps between its rows, or both are transposed")
-    return Product(at, a, b, out, ONE if equal(batch, 1) else batch, m, n, k, layout)
+    return Product(at, a, b, out, ONE if equal(batch, 1) else batch, m, n, k, layout, step.dtype(a))
 
 
 def require_multiples(step: Step, multiples: Iterable[tuple[Size, Size]]) -> None:
@@ -213,7 +214,7 @@ def gemm(scope: Scope, product: Product, dtype: str, *, pace: int | None = None,
     if pace is not None:
         tuning["pace"] = scope.knob("pace", pace, (0, 40, 70), "percent of a tile's time that its stores may take")
     return {
-        "operand": c_type(scope.step.dtype(product.a)),
+        "operand": c_type(product.dtype),
         "layout": product.layout,
         "result": c_type(dtype),
         "tile_m": scope.knob("tile_m", TILE_ROWS // 2 if few_rows else TILE_ROWS, (TILE_ROWS // 2, TILE_ROWS)),

@@ -62,6 +62,7 @@ class Fusion:
     nodes: frozenset[int]
     write: Callable[["Scope"], str]  # its CUDA, once all claims are made
     doubtful: bool = False  # at this size another design is likely to be faster
+    one_way: bool = False  # its send and its receive are each a start of their own
 
 
 @dataclass
@@ -75,6 +76,7 @@ class Step:
     # Of CUDA source: under which conditions each node's calls are made. Not all that nodes touch is known then, so
     # none may pass another.
     conditions: Sequence[tuple[tuple[str, ...], ...]] = ()
+    siblings: Sequence["Step"] = ()  # the variants that other ranks run beside it
     fusions: list[Fusion] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -160,10 +162,10 @@ class Step:
             views = list(node.outputs) if not isinstance(node, graph.Opaque) else []
         return any(v.buffer == buffer and self.is_whole(v, count(indexing.sizes(v.shape))) for v in views)
 
-    def can_join(self, nodes: Iterable[int]) -> bool:
+    def can_join(self, nodes: Iterable[int], *, same_conditions: bool = True) -> bool:
         """Whether they are free, and nothing else has to run between them."""
         group = frozenset(nodes)
-        if self.conditions and len({each for at in group for each in self.conditions[at]}) > 1:
+        if same_conditions and self.conditions and len({each for at in group for each in self.conditions[at]}) > 1:
             raise Misfit("the calls are made under different conditions")
         return all(map(self.is_free, group)) and bool(self.order(group))
 

@@ -1,4 +1,4 @@
-"""A product and then an all-gather, an all-to-all or a send: each tile leaves from the epilogue."""
+"""A product and then an all-gather, an all-to-all or a ring of sends: each tile leaves from the epilogue."""
 
 from cuco_ray.model import graph
 from cuco_ray.model.size import Size
@@ -15,6 +15,8 @@ def match(step: Step, at: int) -> Fusion | None:
     node, source = step.nodes[at], products.fed_by(step, at)
     if source is None or not isinstance(node, graph.Exchange) or node.transfers[0].reduction:
         return None
+    if node.transfers[0].op in ("send", "broadcast") and len(node.transfers) == 1:
+        return None  # that is for product_then_send
     move, product = step.move(at), products.product_at(step, source)
     if step.backend != "lsa" and move.op != "all_gather":
         raise Misfit(f"over {step.backend}, the epilogue can only gather")

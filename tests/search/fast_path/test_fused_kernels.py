@@ -1,0 +1,59 @@
+"""The judge accepts what the fusion rules write. CUCO_RAY_RANDOM_GRAPHS=100 tries more graphs."""
+
+import os
+
+import pytest
+
+from cuco_ray import api, config
+from cuco_ray.backends.cascade import Cascade
+from cuco_ray.model.job import Job
+from cuco_ray.search.fast_path import fusing
+from tests.search.fast_path.random_graphs import in_small_pieces, random_workload
+from tests.search.fast_path.trials import EXAMPLES, HERE, job_for
+
+MORE = os.environ.get("CUCO_RAY_RANDOM_GRAPHS")
+SEEDS = range(int(MORE)) if MORE else (3, 4)
+
+
+def failures(job, sources):
+    assert sources
+    with Cascade(job) as cascade:
+        verdicts = [cascade.judge(source, "quick") for source in sources]
+    return [f"{verdict.stage}, {verdict.cause}: {verdict.message}" for verdict in verdicts if not verdict.ok]
+
+
+def sources_of(job):
+    return [design.source for design in fusing.planned(job, "lsa").designs]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_kernel_of_a_random_graph(seed):
+    workload = random_workload(seed)
+    job = Job(workload=workload, backend="sim", shapes=("sim",), ranks=workload.ranks[0])
+    if not (sources := sources_of(job)) and MORE:
+        pytest.skip("no rule fits this graph")
+    assert failures(job, list(map(in_small_pieces, sources))) == []
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("mlp", 2), ("stage", 3)])
+def test_calls_of_cublas_in_a_users_source(name, ranks):
+    job = job_for(HERE / name, ranks=ranks)
+    assert failures(job, sources_of(job)[:1]) == []
+
+
+def test_transform_writes_a_verified_fused_kernel_of_a_pytorch_step(tmp_path):
+    pytest.importorskip("torch")
+    settings = {"sim": {"probe_seconds": 1}, "judge": {"long_run_steps": 16}}
+    step, out = EXAMPLES / "torch" / "fsdp_step.py", tmp_path / "fused.cu"
+    made = api.transform(step, comm="lsa", backend="sim", ranks=2, config=settings, out=out)
+    assert (made.rules, made.not_fused, made.verdict.verified) == (("scatter_work_gather",), (), True)
+    assert out.read_text().count("__global__") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fsdp_step", "row_parallel_rmsnorm"])
+def test_on_a_gpu(name):
+    pytest.importorskip("torch")
+    settings = config.load({"judge": {"simulate": False}})
+    job = api.make_job(EXAMPLES / "torch" / f"{name}.py", settings, backend="cuda", ranks=2)
+    assert failures(job, sources_of(job)) == []
