@@ -85,6 +85,9 @@ class _Reader:
         nodes: list[graph.Node] = []
         calls: list[tuple[Call, ...]] = []
         unread, open_group = [], None
+        for event in self.events:  # products go first, since they know their buffers' types
+            with contextlib.suppress(_Unread, Unknown):
+                self._product(event)
         for event in self.events:
             lines, node = (self.program.line(event.site.callee.start),), None
             try:

@@ -59,7 +59,7 @@ def test_each_rule_that_fits_gives_a_design_and_the_other_calls_are_lowered():
         ("all, y, share,", "all, y, count_of(share),", "the value of `count_of(share)` is not known"),
         (
             "  CHECK(ncclReduceS",
-            "  relu<<<1, 1, 0, stream>>>(middle, 0);\n  CHECK(ncclReduceS",
+            "  relu<<<1, 1>>>(middle, 0);\n  CHECK(ncclReduceS",
             "other work has to run",
         ),
         ("  CHECK(ncclReduceS", "  if (tokens > 4) CHECK(ncclReduceS", "under different conditions"),
