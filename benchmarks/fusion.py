@@ -55,10 +55,12 @@ def add(
 ) -> None:
     """Each run starts from the same inputs, and may set knobs that its kernel reads as dimensions."""
     dims = workload.largest_dims("default", sweep.ranks)
-    sweep.case(**dims, updates_inputs=bool(workload.inputs.keys() & workload.outputs.keys()))
+    sweep.case(**dims)
+    updated = workload.inputs.keys() & workload.outputs.keys()
     for label, kernel, knobs in runs:
         for name, spec in workload.tensors.items():
-            sweep.input(name, spec.dtype, math.prod(spec.dimensions(dims)), sizes.get(name, 0), ordinary=spec.ordinary)
+            count, scale = math.prod(spec.dimensions(dims)), sizes.get(name, 0)
+            sweep.input(name, spec.dtype, count, scale, ordinary=spec.ordinary, updated=name in updated)
         sweep.restart()
         sweep.run(f"{workload.name}:{label}", kernel, reference=label == "baseline", samples=9, **knobs)
 

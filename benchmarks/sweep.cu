@@ -96,7 +96,7 @@ struct Rank : cuco_ray::Context {
     size_t capacity, count;
     void* reference;
     std::string type;
-    bool output, used;
+    bool output, updated, used;
   };
   struct Instance {
     void* kernel;
@@ -152,8 +152,8 @@ struct Rank : cuco_ray::Context {
     std::string name, type;
     size_t count;
     float scale;
-    bool ordinary;
-    script >> name >> type >> count >> scale >> ordinary;
+    bool ordinary, updated;
+    script >> name >> type >> count >> scale >> ordinary >> updated;
     Array& array = arrays[name];
     with_type(type, [&]<class T>(T) {
       const size_t bytes = count * sizeof(T);
@@ -162,8 +162,9 @@ struct Rank : cuco_ray::Context {
         if (!ordinary) array.tensor = window(bytes);
         else OK(cudaMalloc(&array.tensor.data, bytes));
       }
-      array.tensor.bytes = bytes, array.count = count, array.type = type, array.output = scale == 0, array.used = true;
-      if (array.output && !array.reference) OK(cudaMalloc(&array.reference, array.capacity));
+      array.tensor.bytes = bytes, array.count = count, array.type = type, array.output = scale == 0;
+      array.updated = updated, array.used = true;
+      if ((array.output || updated) && !array.reference) OK(cudaMalloc(&array.reference, array.capacity));
       fill<<<4 * sms, 512, 0, stream>>>(array.tensor.as<T>(), count, std::hash<std::string>()(name) + (uint64_t(rank) << 40), scale);
     });
     settle();
@@ -195,7 +196,7 @@ struct Rank : cuco_ray::Context {
   float inspect(bool keep) {
     OK(cudaMemsetAsync(largest, 0, 2 * sizeof(float), stream));
     for (auto& [name, array] : arrays) {
-      if (!array.used || !array.output) continue;
+      if (!array.used || !(array.output || array.updated)) continue;
       if (keep) OK(cudaMemcpyAsync(array.reference, array.tensor.data, array.tensor.bytes, cudaMemcpyDeviceToDevice, stream));
       with_type(array.type, [&]<class T>(T) {
         compare<<<4 * sms, 512, 0, stream>>>(array.tensor.as<T>(), static_cast<T*>(array.reference), array.count, largest);
@@ -241,7 +242,8 @@ struct Rank : cuco_ray::Context {
       std::this_thread::sleep_for(std::chrono::microseconds(3 * int(times.back())));  // or the card slows to its power limit
       meet();
     }
-    shared.errors[rank] = dims["updates_inputs"] ? error : std::max(error, inspect(false));
+    const bool drifts = std::ranges::any_of(arrays, [](const auto& each) { return each.second.used && each.second.updated; });
+    shared.errors[rank] = drifts ? error : std::max(error, inspect(false));
     meet();
     std::sort(times.begin(), times.end());
     if (rank == 0) printf("%s %.2f %.2g\n", label.c_str(), times[samples / 2], *std::max_element(shared.errors, shared.errors + ranks));

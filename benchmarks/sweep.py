@@ -78,8 +78,11 @@ class Sweep:
         """Constructs the kernels anew. Otherwise that happens only when a tensor outgrows its memory."""
         self.lines.append(("restart",))
 
-    def input(self, name: str, dtype: str, count: int, scale: float = 1, *, ordinary: bool = False) -> None:
-        self.lines.append(("tensor", name, dtype, count, scale, int(ordinary)))
+    def input(
+        self, name: str, dtype: str, count: int, scale: float = 1, *, ordinary: bool = False, updated: bool = False
+    ) -> None:
+        """One that is `updated` in place is compared after the first step, so declare it again before each run."""
+        self.lines.append(("tensor", name, dtype, count, scale, int(ordinary), int(updated)))
 
     def output(self, name: str, dtype: str, count: int, *, ordinary: bool = False) -> None:
         self.input(name, dtype, count, 0, ordinary=ordinary)
