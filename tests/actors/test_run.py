@@ -352,9 +352,10 @@ def test_vllm_gets_gpus_of_its_own_and_is_replaced_when_killed(tmp_path):
             with contextlib.suppress(psutil.Error):
                 serves = process.cmdline()[1:3] == [llm_server.__file__, "serve"]
                 if serves and process.pid not in servers:
-                    servers[process.pid] = (process, process.environ())
+                    actor = next(one for one in process.parents() if one.cmdline()[0].startswith("ray::"))
+                    servers[process.pid] = (process, process.environ(), str(actor.ppid()))
                     if len(servers) == 1:
-                        process.parent().kill()  # the actor
+                        actor.kill()
 
     cascade = StandIn(judge_seconds=0.1, log=str(tmp_path / "log"))
     settings = {"llm": {"vllm": {"gpus": 2, "command": [sys.executable, llm_server.__file__]}}}
@@ -363,12 +364,10 @@ def test_vllm_gets_gpus_of_its_own_and_is_replaced_when_killed(tmp_path):
     )
     assert (result.candidates, len(servers)) == (40, 2)
     assert not any(trial.verdict.status == "error" for trial in trials(result.out))
-    for process, environment in servers.values():
+    for process, environment, _ in servers.values():
         assert sorted(environment["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"]
         assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    assert {environment["RAY_RAYLET_PID"] for _, environment in servers.values()}.isdisjoint(
-        start["raylet"] for start in cascade.notes("start")
-    )
+    assert {raylet for *_, raylet in servers.values()}.isdisjoint(start["raylet"] for start in cascade.notes("start"))
 
 
 def test_eval_on_a_cluster_gives_a_final_verdict():

@@ -130,7 +130,7 @@ def test_a_run_from_start_to_export(cli, tmp_path):
     done = cli("run", WORKLOAD, *SIM, "--candidates", 5, "--islands", 1, "--seed", 3, "--out", out, "--json")
     assert done.returncode == 0
     assert done.json == json.loads((out / "summary.json").read_text())
-    assert re.search(r"^\[\d+ s\] done, 5 of 5 candidates \| best: ", done.stderr, re.MULTILINE)
+    assert re.search(r"^\[(\d+ min )?\d+ s\] done, 5 of 5 candidates \| best: ", done.stderr, re.MULTILINE)
     assert "\x1b" not in done.stderr
 
     code, screen = on_a_terminal("resume", out, "--candidates", 7)
