@@ -4,6 +4,10 @@ from cuco_ray.backends.cuda import devices, toolchain
 from cuco_ray.errors import SetupError
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sweeps", action="store_true", help="also run the tests marked `sweep`")
+
+
 def takes_the_machine(item):
     return bool(item.get_closest_marker("ray") or item.get_closest_marker("gpu"))
 
@@ -18,6 +22,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("sweep") and not item.config.getoption("sweeps"):
+        pytest.skip("needs --sweeps")
     if item.get_closest_marker("gpu") and not devices.count_gpus():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("gpu") or item.get_closest_marker("nvcc"):

@@ -11,6 +11,7 @@ from cuco_ray import workloads
 from cuco_ray.backends.cuda.compiler import compile_kernel
 from cuco_ray.backends.interface import Build
 from cuco_ray.store import folder
+from tests.sweeps import sweep
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -102,7 +103,7 @@ def test_a_shape_that_may_not_fit_is_measured_apart(monkeypatch):
 
 
 @pytest.mark.nvcc
-@pytest.mark.parametrize("name", workloads.builtin_names())
+@pytest.mark.parametrize("name", sweep(workloads.builtin_names(), always=["gemm_allgather"]))
 def test_every_workload_has_its_parts_and_its_overlap_compiles(name, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     import workloads as benchmark

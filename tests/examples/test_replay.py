@@ -1,4 +1,7 @@
-"""The recorded search. It is also a run folder of format 1, which every release must open whole."""
+"""The recorded search. It is also a run folder of format 1, which every release must open whole.
+
+tests/actors resumes it, and tests/export exports it.
+"""
 
 import json
 import re
@@ -9,8 +12,10 @@ import pytest
 import cuco_ray
 from cuco_ray.store import folder
 from tests.examples.test_user_examples import EXAMPLES, run
+from tests.sweeps import sweep
 
 EXAMPLE = EXAMPLES / "replay"
+STARTING_POINTS = 2  # the baseline and the plain lowering
 
 
 def written(out):
@@ -28,18 +33,18 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
 
     assert run("cuco-ray", "report", out)[0] == 0
     assert "{:.3f} to {:.3f}".format(*best.final.ci) in (out / "report.html").read_text()
-    assert run("cuco-ray", "export", out, "--out", tmp_path / "export")[0] == 0
-    assert any("gather_product" in path.read_text() for path in (tmp_path / "export").rglob("*.cu"))
 
 
 @pytest.mark.ray
-def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("replies", sweep([24], always=[2]))
+def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path, replies):
     shutil.copytree(EXAMPLE, tmp_path / "examples" / "replay")
-    command = re.search(r"(?s)```sh\n(.*?)```", (EXAMPLE / "README.md").read_text())[1]
-    assert run("sh", "-ec", command, cwd=tmp_path)[0] == 0
+    command = re.search(r"(?s)```sh\n(.*?)\n```", (EXAMPLE / "README.md").read_text())[1]
+    flags = "" if replies == 24 else f" --candidates {STARTING_POINTS + replies}"
+    assert run("sh", "-ec", command + flags, cwd=tmp_path)[0] == 0
 
     recorded, again = written(tmp_path / "examples/replay/run"), written(tmp_path / "runs/replay")
-    assert sorted(trial.candidate.source for trial in again) == sorted(trial.candidate.source for trial in recorded)
-    failures = [trial.verdict.message for trial in again if not trial.verdict.ok]
-    assert [message for message in failures if "inline PTX" not in message] == []
-    assert len(failures) < len(again) / 4
+    sources = {trial.candidate.source for trial in again}
+    assert len(sources) == replies and sources <= {trial.candidate.source for trial in recorded}
+    assert [trial.verdict.message for trial in again if not trial.verdict.ok] == []

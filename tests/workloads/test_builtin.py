@@ -1,7 +1,7 @@
 """Every built-in workload's baseline and seeds: they pass the judge on the simulator, and compile for both GPUs."""
 
+import itertools
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,16 +16,12 @@ from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.model.source import read_directive, read_knobs, with_knobs
 from cuco_ray.search.blocks import read_blocks
 from cuco_ray.search.fast_path.rules import lower_by_rules
+from tests.sweeps import sweep
 
 NAMES = workloads.builtin_names()
-
-
-def simulated_ranks(name):
-    """The most, and two where a seed takes another path there. Attention's cost grows with their square."""
-    if "attention" in name:
-        return [2]
-    both = name in ("allreduce_rmsnorm", "gemm_reduce_scatter", "moe")
-    return [2, 8] if both else [max(workloads.load(name).ranks)]
+AT_MOST_RANKS = [(name, max(workloads.load(name).ranks)) for name in NAMES if "attention" not in name]  # too slow
+COMPILED = [(name, "sm_90a") for name in ("allreduce_rmsnorm", "gemm_allreduce", "ulysses_attention")]
+COMPILED += [("kv_transfer", "sm_80")]
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "kv_transfer"])
@@ -44,7 +40,9 @@ def test_seeds_cover_both_backends_and_can_be_mutated(name):
     assert all(read_knobs(seed) and read_blocks(seed) for seed in seeds)
 
 
-@pytest.mark.parametrize(("name", "ranks"), [(name, ranks) for name in NAMES for ranks in simulated_ranks(name)])
+@pytest.mark.parametrize(
+    ("name", "ranks"), sweep(AT_MOST_RANKS, always=[*((name, 2) for name in NAMES), ("allreduce_rmsnorm", 8)])
+)
 def test_the_simulator_accepts_the_baseline_and_every_seed(name, ranks):
     job = job_for(name, "sim", ranks)
     with Cascade(job) as cascade:  # which checks the baseline
@@ -121,11 +119,9 @@ def in_one_file(workload):
 
 
 @pytest.mark.nvcc
-@pytest.mark.parametrize("name", NAMES)
-def test_every_kernel_compiles_for_ampere_and_hopper(name):
+@pytest.mark.parametrize(("name", "arch"), sweep(itertools.product(NAMES, ("sm_80", "sm_90a")), always=COMPILED))
+def test_every_kernel_compiles(name, arch):
     job = job_for(name, "cuda")
-    with ThreadPoolExecutor() as pool:
-        builds = pool.map(lambda arch: compile_kernel(job, arch, in_one_file(job.workload)), ("sm_80", "sm_90a"))
-    for build in builds:
-        assert isinstance(build, Build), build.message
-        assert not any("Performance Loss" in note for note in build.notes), build.notes
+    build = compile_kernel(job, arch, in_one_file(job.workload))
+    assert isinstance(build, Build), build.message
+    assert not any("Performance Loss" in note for note in build.notes), build.notes

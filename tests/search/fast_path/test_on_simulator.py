@@ -12,6 +12,7 @@ from cuco_ray.frontends.cuda.analysis import analyze
 from cuco_ray.search.fast_path import lower
 from cuco_ray.search.fast_path.rules import lower_by_rules
 from tests.search.fast_path import trials
+from tests.sweeps import sweep
 
 KERNEL = (trials.HERE / "channel" / "kernel.cu").read_text()
 SKEWED_MEMBERS = """#define PASTE(a, b) a##b
@@ -58,7 +59,7 @@ def test_every_call_gives_nccls_results(comm):
     assert trials.every_call(comm, "sim").failures() == {}
 
 
-@pytest.mark.parametrize("name", workloads.builtin_names())
+@pytest.mark.parametrize("name", sweep(workloads.builtin_names(), always=["kv_transfer", "moe"]))
 def test_rules_lower_each_built_in_workload(name):
     accepted(trials.job_for(name))
 

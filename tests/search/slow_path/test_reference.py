@@ -13,6 +13,7 @@ from cuco_ray.search.slow_path import reference
 from cuco_ray.search.slow_path.prompts import Prompter
 from cuco_ray.search.slow_path.rendering import FOLDER
 from tests.search.slow_path.world import HARDWARE, JOB, SERVED
+from tests.sweeps import sweep
 
 EXAMPLES = {path.stem: path.read_text() for path in sorted((FOLDER / "examples").glob("*.cu"))}
 for part in reference.PARTS:
@@ -88,7 +89,7 @@ def step_of(name):
 
 
 @pytest.mark.nvcc
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", sweep(EXAMPLES, always=["gin", "attention"]))
 def test_an_example_compiles_with_nvcc(name):
     job = JOB.model_copy(update={"backend": "cuda", "judge": JOB.judge.model_copy(update={"simulate": False})})
     built = cascade.build(job, HARDWARE.model_copy(update={"gin": "loopback"}), EXAMPLES[name])
