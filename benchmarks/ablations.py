@@ -19,6 +19,7 @@ from cuco_ray.store import folder
 ARMS = {
     "full": {},
     "no-fast-path": {"fast_path": False},
+    "no-fusion": {"fusion": False},
     "exploit-only": {"schedule": {"explore_fraction": 0}},
     "one-island": {"islands": 1},
     "best-of-n": {"strategy": "best-of-n"},

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Any, Self
 
@@ -25,7 +26,13 @@ def open_evaluator(job: Job, hosts: Sequence[Any] | None = None) -> Evaluator:
 
 def precompile(job: Job, arch: str, source: str) -> None:
     """Fill the compile cache before the hardware is known."""
-    backends.of(job).compile(arch, source)
+    from cuco_ray.backends.sim.compiler import compile_kernel
+
+    backend = backends.of(job)
+    with ThreadPoolExecutor() as beside:
+        if backend.wants_simulator:
+            beside.submit(compile_kernel, job, source, arch)
+        backend.compile(arch, source)
 
 
 def build_baseline(job: Job, arch: str) -> Build:
@@ -51,14 +58,16 @@ def build(job: Job, hardware: Hardware, source: str) -> Build | Verdict:
     if refusal := backend.refusal(hardware, source):
         return stop(refusal)
 
-    start = time.monotonic()
-    built = backend.compile(hardware.arch, source, native_gin=hardware.gin == "native")
-    seconds["build"] = time.monotonic() - start
+    with ThreadPoolExecutor() as beside:
+        screen = beside.submit(_simulate, job, hardware, source, "quick", seconds) if backend.wants_simulator else None
+        start = time.monotonic()
+        built = backend.compile(hardware.arch, source, native_gin=hardware.gin == "native")
+        seconds["build"] = time.monotonic() - start
     if isinstance(built, Verdict):
         return stop(built)
 
-    if backend.wants_simulator:
-        found = _simulate(job, hardware, source, "quick", seconds)
+    if screen:
+        found = screen.result()
         if found.cause == "setup":
             raise SetupError(f"{found.message} To go on without a race check, set judge.simulate: false.")
         if found.status == "rejected" or found.cause == "unsupported":  # it could never win

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+import itertools
+from collections.abc import Sequence
 
 from cuco_ray.backends import cascade
 from cuco_ray.errors import SetupError
@@ -18,6 +20,7 @@ from cuco_ray.run.ledger import Ledger
 from cuco_ray.run.loop import Judging
 from cuco_ray.search import design_space
 from cuco_ray.search.fast_path import fast_path, fusing
+from cuco_ray.search.fast_path.fusion import Design
 from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules
 from cuco_ray.search.protocols import LanguageModel, ReplyPending
 from cuco_ray.search.slow_path import fingerprint
@@ -64,6 +67,7 @@ class StartingPoints:
         if self._ledger.search.fast_path and not self._job.workload.standalone:
             with contextlib.suppress(Unlowerable):
                 sources.insert(0, lower_by_rules(self._job.workload, "lsa", direct=True))
+            sources[:0] = (design.source for design in await self._designs("lsa"))
         await together(*(self._precompile(arch, source) for source in sources))
 
     async def _precompile(self, arch: str, source: str) -> None:
@@ -89,10 +93,8 @@ class StartingPoints:
             await cancel([seeds])
 
     async def _fast_path(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
-        fused = set()
-        for backend in design_space.backends(hardware):
-            if await self._fuse(backend):
-                fused.add(backend)
+        backends = design_space.backends(hardware)
+        fused = set(itertools.compress(backends, await together(*map(self._fuse, backends))))
         judge = functools.partial(self._judge, origin="fast-path")
         for lowering in await fast_path(self._job, hardware, judge, None if fused else llm, served):
             if not lowering.ok and lowering.backend not in fused:
@@ -100,10 +102,15 @@ class StartingPoints:
 
     async def _fuse(self, backend: CommBackend) -> bool:
         """Each design is a starting point. Returns whether the judge accepts any."""
-        designs = (await asyncio.to_thread(fusing.planned, self._job, backend)).designs
+        designs = await self._designs(backend)
         judges = [functools.partial(self._judge, origin="fast-path", operator=", ".join(d.rules)) for d in designs]
         made = await together(*map(fusing.judged, designs, [backend] * len(designs), judges))
         return any(lowering.ok for lowering in made)
+
+    async def _designs(self, backend: CommBackend) -> Sequence[Design]:
+        if not self._ledger.search.fusion:
+            return ()
+        return (await asyncio.to_thread(fusing.planned, self._job, backend)).designs
 
     async def _judge(self, source: str, origin: Origin, operator: str = "") -> Verdict:
         journal, code = self._ledger.journal, fingerprint(source)

@@ -1,3 +1,3 @@
-# Only the fast path's kernel and the recorded replies. Remove tuning_trials to tune their knobs for your GPUs.
-search: {shipped_seeds: false, tuning_trials: 0}
+# Only the plain lowering and the recorded replies. Remove tuning_trials to tune their knobs for your GPUs.
+search: {fusion: false, shipped_seeds: false, tuning_trials: 0}
 judge: {finalists: 1}

@@ -57,6 +57,7 @@ class SearchSettings(Record):
     seed: int = Field(0, description="seeds every random choice of the search")
 
     fast_path: bool = Field(True, description="start from the baseline lowered to device code")
+    fusion: bool = Field(True, description="the fast path also fuses, where a rule fits")
     shipped_seeds: bool = Field(True, description="start from the workload's seeds/ folder as well")
     strategy: Literal["evolve", "best-of-n"] = Field(
         "evolve", description="best-of-n is a control: independent rewrites of the best starting point, no feedback"
