@@ -198,7 +198,7 @@ def test_fits_a_phone(show, tmp_path):
     page = show(tmp_path)
     page.set_viewport_size({"width": 390, "height": 800})
     expect(page.locator("#tree svg")).to_have_attribute("width", "336")
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    expect(page.locator("html")).to_have_js_property("scrollWidth", 390)
 
 
 def test_a_folder_without_a_run_is_refused(tmp_path):

@@ -120,7 +120,7 @@ def test_one_small_shape_serves_as_default_and_sim(folder):
         ("shapes.sim.H", 8, "shapes.sim.H: the default shape has no such dimension. Did you mean 'h'?"),
         ("shapes", {"default": {"t": 64, "h": 65536}}, "shapes: has no `sim`"),
         ("inputs.x.dtype", "flaot32", "inputs.x.dtype: 'flaot32' is unknown. Did you mean 'float32'?"),
-        ("inputs.x.dtype", None, "inputs.x.dtype: missing"),
+        ("inputs.x.dtype", None, "inputs.x.dtype: Field required"),
         ("inputs.x.role", "sendr", "Did you mean 'sender'?"),
         ("inputs.x.shape", ["Ranks"], "'Ranks' is not a dimension. Did you mean 'ranks'?"),
         ("inputs.x.shape", ["9 ** 9 ** 9"], "may only use integers"),
