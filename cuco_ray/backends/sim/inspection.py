@@ -206,7 +206,8 @@ class Inspection:
         simulation, run = self._run(*key)
         if simulation.lacks_baseline and not self._goes_without_baseline(simulation, shape, steps):
             return Result(wire.Report(), None, ())
-        result = self._results[key] = run.result(_ROUNDING if self.setup.beside_gpu else ())
+        result = run.result(_ROUNDING if self.setup.beside_gpu else ())
+        self._results[key] = self._results[*key[:-1], replace(how, tracing=False)] = result
         self.work += result.report.work / 1e9
         if not result.finding:
             self._record(shape, ranks, result)

@@ -105,7 +105,7 @@ class Mode:
     scouting: bool = False  # it only notes which code is reached: no inputs, no race check, no library calls
     skipped_launches: int = 0  # of each rank, when scouting
     counting: bool = False  # no race check, since only the trace is wanted
-    tracing: bool = field(default=False, repr=False)  # the first timed step is recorded, which changes no result
+    tracing: bool = False  # the first timed step is recorded, which changes no result
 
 
 @dataclass(frozen=True)
