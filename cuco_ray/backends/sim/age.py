@@ -1,6 +1,8 @@
 """Checks a kernel across the wrap of its counters, without running that long. runtime/age.cpp moves them forward."""
 
+import math
 from dataclasses import replace
+from functools import partial
 
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.inspection import Inspection
@@ -42,31 +44,51 @@ def check(inspection: Inspection) -> None:
 
 
 def _age(inspection: Inspection, shape: str, edge: int) -> wire.Report:
-    job, ranks = inspection.job, inspection.setup.home.ranks
-    if inspection.step_work[shape, ranks] * _FEWEST_STEPS > max(_BUDGET * inspection.probe_seconds, 2):
+    ranks = inspection.setup.home.ranks
+    if not _is_affordable(inspection, shape):
         return wire.Report()
-    seconds = max(_BUDGET * job.sim.probe_seconds, 2)  # the same at each depth, so that the final check has the result
-    sms = inspection.fewest_sms(ranks) if shape == "sim" else None
+    sms = inspection.fewest_sms(ranks) if shape == "sim" else inspection.usual_sms(ranks)
+    run = partial(_run, inspection, shape, edge, sms)
     edges = [value for group in inspection.constants for value in group if 50 < value < 1 << 62 and value & (value - 1)]
+    hasty = wire.Ageing(inspection.job.sim.lifetime_steps, tuple(edges))
+    result = run(hasty)
+    report = result.report
+    if result.finding or report.turnovers:
+        careful = replace(hasty, every_bit=True)
+        report = inspection.require(run(careful), _CURE).report
+        # Those steps all had the same inputs, which hides stale data. Now fresh, large ones meet each turnover: slots
+        # that only they use still hold the flags of the first steps.
+        for age in report.turnovers[:_MOST_TURNOVERS]:
+            for until in range(age - 3, age + 2):
+                fresh = [Cued(Draw(3 + turn, LARGEST), Disturbance.PAUSED, until % ranks) for turn in range(4)]
+                inspection.require(run(replace(careful, until=until), *fresh), _CURE)
+    if (shape, edge) == ("sim", LARGEST) and report.narrow_paces and hasty.horizon:
+        _age_faster_counters(inspection, 2 * sms, set(report.narrow_paces))
+    return report
+
+
+def _age_faster_counters(inspection: Inspection, sms: int, known: set[int]) -> None:
+    """A counter of blocks or elements grows far faster on a GPU than here. With 32 bits it must survive its wrap."""
+    job, ranks = inspection.job, inspection.setup.home.ranks
+    shapes = sorted(name for name in inspection.timed if _is_affordable(inspection, name))
+    shape = max(shapes, key=lambda name: job.workload.bytes_per_rank(name, ranks))
+    run = partial(_run, inspection, shape, LARGEST, sms)
+    if faster := set(run(wire.Ageing()).report.narrow_paces) - known:
+        hasty = wire.Ageing(2**32 // min(faster) + _MOST_STEPS)
+        if run(hasty).finding:
+            cure = "It grows with the sizes or the SMs, so a real job gets there much sooner."
+            inspection.require(run(replace(hasty, every_bit=True)), f"{_CURE} {cure}")
+
+
+def _is_affordable(inspection: Inspection, shape: str) -> bool:
+    step_work = inspection.step_work.get((shape, inspection.setup.home.ranks), math.inf)
+    return step_work * _FEWEST_STEPS <= max(_BUDGET * inspection.probe_seconds, 2)
+
+
+def _run(inspection: Inspection, shape: str, edge: int, sms: int, ageing: wire.Ageing, *more: plan.Step) -> Result:
+    ranks = inspection.setup.home.ranks
     # A wait that ends too early shows only if the other side is late.
     same = Cued(Draw(2, edge), Disturbance.PAUSED, ranks - 1, optional=True, ageing=True)
-    steps = [*plan.opening(), replace(same, aligned=True), *[same] * _MOST_STEPS]
-
-    def run(ageing: wire.Ageing, *more: plan.Step) -> Result:
-        how = inspection.mode(seconds, ageing)
-        return inspection.run(shape, ranks, [*steps, *more], how, sms)
-
-    hasty = wire.Ageing(job.sim.lifetime_steps, tuple(edges))
-    result = run(hasty)
-    if not result.finding and not result.report.turnovers:
-        return result.report
-
-    careful = replace(hasty, every_bit=True)
-    report = inspection.require(run(careful), _CURE).report
-    # Those steps all had the same inputs, which hides stale data. Now fresh, large ones meet each turnover: slots that
-    # only they use still hold the flags of the first steps.
-    for age in report.turnovers[:_MOST_TURNOVERS]:
-        for until in range(age - 3, age + 2):
-            fresh = [Cued(Draw(3 + turn, LARGEST), Disturbance.PAUSED, until % ranks) for turn in range(4)]
-            inspection.require(run(replace(careful, until=until), *fresh), _CURE)
-    return report
+    steps = [*plan.opening(), replace(same, aligned=True), *[same] * _MOST_STEPS, *more]
+    seconds = max(_BUDGET * inspection.job.sim.probe_seconds, 2)  # the same at each depth, so results are shared
+    return inspection.run(shape, ranks, steps, inspection.mode(seconds, ageing), sms)

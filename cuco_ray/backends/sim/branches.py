@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection
 from cuco_ray.backends.sim.ladder import MINIATURE_BYTES, Dims, Ladder
-from cuco_ray.backends.sim.lines import nearest_own_lines, own_sites
+from cuco_ray.backends.sim.lines import files_of, inlined_at, nearest_own_lines, own_sites
 from cuco_ray.backends.sim.simulation import UNCHECKED
 from cuco_ray.errors import InputError
 from cuco_ray.judge import plan
@@ -126,6 +126,8 @@ class Branches:
         shared = reached.shared - inspection.shared_sites - self._settled
         blocks = own_sites(inspection.job, inspection.build, reached.blocks - inspection.blocks - self._settled)
         self._settled |= reached.blocks
+        repeats = self._repeats(shared)
+        shared, blocks = shared - repeats, blocks | repeats
         # The kernel's own code that synchronises or touches a peer must run. The rest runs if that is cheap.
         for wanted in filter(None, dict.fromkeys([shared | blocks, shared])):
             must = timed and wanted == shared and self._has_own(shared)
@@ -148,6 +150,13 @@ class Branches:
                 )
             inspection.note(f"too dear to run on the simulator: {what}")
         return True
+
+    def _repeats(self, sites: frozenset[int]) -> set[int]:
+        """Those in a part's own function whose lines have run in another instance of it, as for another tile width."""
+        job, build, ran = self._inspection.job, self._inspection.build, self._inspection.shared_sites
+        chains, own = inlined_at(job, build, sorted(sites | ran) if sites else []), files_of(job, build)
+        seen = [chain for site in ran if (chain := chains.get(site)) and not any(file in own for file, _ in chain)]
+        return {site for site in sites if chains.get(site) in seen}
 
     def _has_own(self, sites: frozenset[int]) -> bool:
         """False if they are only further paths inside header parts, from calls that have run."""

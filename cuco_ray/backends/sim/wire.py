@@ -164,6 +164,7 @@ class Report:
     unfinished_launch: int = -1  # the first one, when scouting
     launches: int = 0  # the most of any rank, if its host has enqueued all its steps
     counters: int = 0  # words of the kernel's state that grow with each step
+    narrow_paces: Sequence[int] = ()  # what those of up to 32 bits grow by in a step, rounded up; each value once
     jumps: Sequence[Jump] = ()
     turnovers: Sequence[int] = ()  # the ages at which a counter wrapped, changed its sign or left its course
     aged: bool = False  # every counter has been taken to the horizon

@@ -99,6 +99,18 @@ def test_a_counter_that_wraps(simulator, edits, words):
     assert words or any("up to step 100,000,000" in check for check in verdict.checks), verdict.checks
 
 
+@pytest.mark.parametrize(
+    ("tick", "edits", "words"),
+    [("gridDim.x", [], None), ("gridDim.x", PLAIN, "much sooner"), ("n / 4096 + 1", PLAIN, "much sooner")],
+    ids=["right", "blocks", "tiles"],
+)
+def test_a_counter_that_only_a_real_job_wraps_in_time(simulator, tick, edits, words):
+    job = api.make_job(CASES / "epoch_wrap", Config(sim=BRIEF), backend="sim")
+    source = simulator.edited(EPOCHS, "constexpr Epoch tick = 1", f"const Epoch tick = {tick}", *edits)
+    with Cascade(job.model_copy(update={"workload": job.workload.model_copy(update={"ranks": (2,)})})) as cascade:
+        expect(cascade.judge(source, "full"), words)
+
+
 @pytest.mark.parametrize(("n", "words"), [(200, None), (SIZES, "in step 6553[678]")], ids=["one size", "a range"])
 def test_a_tag_from_the_last_lap_matches_in_a_slot_that_small_steps_leave_alone(simulator, n, words):
     expect(

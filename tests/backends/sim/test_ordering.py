@@ -42,6 +42,7 @@ def test_it_is_rejected_without_a_line_that_it_needs(simulator, path, number):
     [
         ("volatile_flags", "__threadfence_system();  // needed\n    s.on", "__threadfence(); s.on", "system scope"),
         ("volatile_flags", "__threadfence_system();  // needed\n  }", "}", "no acquire"),
+        ("volatile_flags", "__threadfence_system();  // needed\n  }", "__threadfence(); }", "no acquire"),
         ("last_block", "memory_order_release", "memory_order_relaxed", "no release"),
         ("gin_puts", "gin.waitSignal(ncclCoopCta(), 0, 2 *", "gin.waitSignal(ncclCoopCta(), 0, 1 *", "GIN queue"),
         ("shared_tiles", "__syncwarp();", "", "__syncwarp() is missing"),

@@ -44,6 +44,12 @@ def test_a_missing_wait_or_fence_is_found(simulator, path, line, cause, says):
     assert re.search(says, verdict.message), verdict.message
 
 
+def test_a_try_wait_needs_its_loop(simulator):
+    once = 'PTX("mbarrier.try_wait.parity.shared.b64 _, [%0], %1", "r"(shared(full + stage)), "r"(parity));'
+    source = simulator.edited(simulator.read("ptx/bulk_ring.cu"), "wait(full[stage], parity);", once)
+    assert simulator.judge(source, n=N).cause == "race"
+
+
 @pytest.mark.parametrize(
     ("inside", "says"),
     [

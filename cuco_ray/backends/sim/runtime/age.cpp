@@ -104,6 +104,10 @@ bool find_course(int64_t age) {
       word.growth = (word.first - word.samples[count - 1 - steps]) & word.mask();
     }
     report.counters = std::count_if(words.begin(), words.end(), [](const Word& word) { return word.growth; });
+    std::set<int64_t> paces;
+    for (const Word& word : words)
+      if (word.growth && word.bytes <= 4) paces.insert((word.pace() + steps - 1) / steps);
+    report.narrow_paces.assign(paces.begin(), paces.end());
     period = steps, start = age;
     plan_crossings(0);
     break;

@@ -53,6 +53,7 @@ struct ThreadAsync {
   Batches copies, bulk_copies;
   int misses = 0;  // of mbarrier waits in a row
   uint64_t trail = 0;
+  bool timed_out = false;  // its last try_wait did so at once
 };
 
 struct Mbarrier {

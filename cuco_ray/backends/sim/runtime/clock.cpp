@@ -100,9 +100,12 @@ Clock changed(const Clock& clock, Change change, Key holder) {
     if (own_block && (change == Change::release_gpu || change == Change::release_system)) entry.gpu = entry.ran;
     const Tick released = entry.released_to(rank_of(holder));
     if (change == Change::release_system) entry.system = released;
-    if (change == Change::acquire) entry.seen = released;
+    const bool foreign = rank_of(entry.key) != rank_of(holder);
+    if (change == Change::acquire_system && foreign) entry.imported = released;
+    if (change == Change::acquire_system || change == Change::acquire_gpu)
+      entry.seen = foreign ? std::min(entry.imported, released) : released;
     if (change == Change::hear) entry.seen = entry.settled;
-    if (change == Change::settle) entry.system = entry.seen = entry.settled = released;
+    if (change == Change::settle) entry.system = entry.seen = entry.settled = entry.imported = released;
   }
   known = {clock, nullptr, pruned(entries, clock, nullptr), which};
   return known.result;

@@ -28,8 +28,9 @@ struct Known {
   Tick system = 0;   // a fence has released them to every GPU
   Tick seen = 0;     // the holder has acquired them, so its plain loads see them
   Tick settled = 0;  // a kernel boundary lies between, so whoever hears of them needs no fence
+  Tick imported = 0;  // an acquire of system scope has brought them to the holder's GPU
 
-  static Known complete(Key key, Tick tick) { return {key, tick, tick, tick, tick, tick}; }
+  static Known complete(Key key, Tick tick) { return {key, tick, tick, tick, tick, tick, tick}; }
   Tick released_to(int rank) const { return rank_of(key) == rank ? gpu : system; }
   void raise(const Known& other) {
     ran = std::max(ran, other.ran);
@@ -37,10 +38,11 @@ struct Known {
     system = std::max(system, other.system);
     seen = std::max(seen, other.seen);
     settled = std::max(settled, other.settled);
+    imported = std::max(imported, other.imported);
   }
   bool covers(const Known& other) const {
     return ran >= other.ran && gpu >= other.gpu && system >= other.system && seen >= other.seen &&
-           settled >= other.settled;
+           settled >= other.settled && imported >= other.imported;
   }
   bool operator==(const Known&) const = default;
 };
@@ -55,7 +57,8 @@ using Clock = std::shared_ptr<const Entries>;
 enum class Change {
   release_gpu,
   release_system,
-  acquire,
+  acquire_gpu,
+  acquire_system,
   hear,    // through a flag, from another block: what the writer had acquired, the reader has yet to
   settle,  // at the end of a kernel
 };

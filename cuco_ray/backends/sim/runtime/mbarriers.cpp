@@ -200,6 +200,11 @@ void cuco_sim::ptx::mbarrier_wait(Call call) {
   const Shared place = find_shared(call.values[1], false);
   Mbarrier* barrier = &barrier_at(place);
   const auto over = [&] { return (barrier->phase ^ call.values[2]) & 1; };
+  // try_wait may give up at any time, so it needs a loop around it.
+  if (self->step && self->step->jitter && form.has("try_wait") && !over() && (thread.timed_out ^= true)) {
+    call.values[0] = false;
+    return;
+  }
   if (!over()) land_copies(*barrier);
   bool done = over();
   if (!done) {
@@ -211,7 +216,7 @@ void cuco_sim::ptx::mbarrier_wait(Call call) {
     self->time = std::max(self->time, barrier->completed_at);
     // No cache stands before shared memory, so a wait of any scope sees what the cluster has released.
     if (barrier->remote || form.has("cluster")) acquire(cuda::memory_order_acquire, cuda::thread_scope_device);
-    thread.misses = 0;
+    thread.misses = 0, thread.timed_out = false;
   }
   thread.trail = self->trail;
   call.values[0] = done;

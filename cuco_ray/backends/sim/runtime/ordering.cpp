@@ -189,8 +189,9 @@ void release(cuda::memory_order order, cuda::thread_scope scope) {
 }
 
 void acquire(cuda::memory_order order, cuda::thread_scope scope) {
-  if (acquires(order) && scope <= cuda::thread_scope_device)
-    self->clock = changed(self->clock, Change::acquire, self->key);
+  if (!acquires(order) || scope > cuda::thread_scope_device) return;
+  const Change change = scope == cuda::thread_scope_system ? Change::acquire_system : Change::acquire_gpu;
+  self->clock = changed(self->clock, change, self->key);
 }
 
 // Barriers leave a tick in the block or warp. This puts it in the thread's clock, before that travels.

@@ -48,7 +48,7 @@ const char* advice(Key other, Stamp stamp, bool other_wrote, int how) {
   const bool same_rank = rank_of(other) == self->rank->index;
   if (other_wrote && known.released_to(self->rank->index) > stamp.tick)
     return "The writer released its data, but the reader has no acquire after seeing the flag: load the flag with "
-           "memory_order_acquire, or put __threadfence_system() after the wait.";
+           "memory_order_acquire, or put __threadfence_system() after the wait. Between ranks it needs system scope.";
   if (known.ran > stamp.tick && !is_host(other) && stream_of(other).network)
     return "A flush or counter frees only a put's source. Its data has arrived once a signal that covers it is seen.";
   if (known.ran > stamp.tick)
