@@ -1,6 +1,6 @@
 # make setup    install into .venv
 # make demo     search gemm_allgather: on the GPU if there is one, else on the simulator
-# make test     run the tests; those that need a GPU, nvcc, Chromium or mpirun skip without it
+# make test     run the tests; those that need a GPU, Chromium or mpirun skip without it
 # make lint     ruff, mypy and import-linter
 #
 # EXTRAS names optional dependencies, such as `make setup EXTRAS=nvcc`. With an NVIDIA GPU the default is cuda.
@@ -25,7 +25,7 @@ setup: $(INSTALLED)
 demo: setup
 	$(BIN)/cuco-ray run gemm_allgather --candidates 24
 
-test: setup .venv/installed-dev .venv/installed-torch
+test: setup .venv/installed-dev .venv/installed-torch .venv/installed-nvcc
 	$(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: .venv/installed-dev

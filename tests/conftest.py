@@ -28,6 +28,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("gpu") or item.get_closest_marker("nvcc"):
         try:
-            toolchain.find()
+            toolchain.find().link_flags("cublas")
         except SetupError as error:
             pytest.skip(str(error))
