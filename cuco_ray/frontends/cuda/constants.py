@@ -45,6 +45,13 @@ class Constants:
     def pointer(self, syntax: Syntax, path: Path) -> Pointer:
         return self._pointer((syntax, path[-1].function, path[:-1]), 0)
 
+    def place(self, syntax: Syntax, path: Path) -> Pointer:
+        """A pointer that cannot be followed, such as `layers[i].w`, counts as a buffer of its own."""
+        try:
+            return self.pointer(syntax, path)
+        except Unknown:
+            return Pointer(f"&{self._plain((syntax, path[-1].function, path[:-1]))[0].text}", Size.of(0))
+
     def word(self, syntax: Syntax, path: Path) -> str:
         """An enumerator or a literal, also behind `&`."""
         found = self._plain((syntax, path[-1].function, path[:-1]))

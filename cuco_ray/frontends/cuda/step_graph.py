@@ -52,7 +52,7 @@ class Call:
 
     site: Site
     pointers: Mapping[str, tuple[Syntax, Size]]  # by buffer, with the offset
-    conditions: tuple[str, ...]
+    conditions: tuple[str, ...]  # and the loops around it
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class _Reader:
         site, path, values = event.site, _path(event), self.values
         name = site.name.removesuffix("_v2").removesuffix("_64")
         if site.is_method and name == "linear" and len(site.arguments) == 6:  # blas.cuh
-            a, b, c = (values.pointer(each, path) for each in site.arguments[:3])
+            a, b, c = (values.place(each, path) for each in site.arguments[:3])
             m, n, k = (values.size(each, path) for each in site.arguments[3:])
             left = self._view(a, "bfloat16", (ONE, m, k), (ONE, k, ONE))
             right = self._view(b, "bfloat16", (ONE, k, n), (ONE, ONE, k))
@@ -173,7 +173,7 @@ class _Reader:
                 raise Unknown(turned if kind in _TYPES else kind)
             strides = (numbers.get(f"s{key}", ONE), *((leading, ONE) if turned == "CUBLAS_OP_N" else (ONE, leading)))
             shape = (numbers.get("batch", ONE), numbers[rows], numbers[columns])
-            return self._view(values.pointer(given[key], path), _TYPES[kind], shape, strides)
+            return self._view(values.place(given[key], path), _TYPES[kind], shape, strides)
 
         return graph.Product(inputs=(matrix("b", "n", "k"), matrix("a", "k", "m")), outputs=(matrix("c", "n", "m"),))
 
@@ -187,7 +187,7 @@ class _Reader:
         reduction = values.word(given["reduction"], path) if "reduction" in given else ""
         if reduction not in ("", "ncclSum", "ncclProd", "ncclMax", "ncclMin", "ncclAvg"):
             raise Unknown(reduction)
-        pointers = {side: values.pointer(given[side], path) for side in ("send", "recv") if side in given}
+        pointers = {side: values.place(given[side], path) for side in ("send", "recv") if side in given}
         dtype, elements = _TYPES[kind], values.size(given["count"], path)
         held = [
             each[p.buffer].dtype for p in pointers.values() for each in (self.tensors, self.buffers) if p.buffer in each
@@ -209,18 +209,17 @@ class _Reader:
 
     def _call(self, event: Event, node: graph.Node) -> Call:
         path = _path(event)
-        if any(loop.kind != "do_statement" for loop in event.loops):
-            raise _Unread("it is in a loop")
         while path and (self.visits[path[-1]] > 1 or path[-1].function.is_macro):
             path = path[:-1]
         pointers = {}
         for argument in path[-1].arguments if path else ():
             with contextlib.suppress(Unknown):
-                pointer = self.values.pointer(argument, path)
+                pointer = self.values.place(argument, path)
                 pointers[pointer.buffer] = argument, pointer.offset
         if not path or not node.reads | node.writes <= pointers.keys():
             raise _Unread("it is in a helper that is used several times, and does more than this call")
         conditions = tuple(condition for site in _path(event) for condition in site.context.conditions)
+        conditions += tuple(f"loop at {loop.start}" for loop in event.loops if loop.kind != "do_statement")
         return Call(path[-1], {name: pointers[name] for name in sorted(node.reads | node.writes)}, conditions)
 
 

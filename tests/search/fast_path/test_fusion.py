@@ -63,7 +63,7 @@ def test_each_rule_that_fits_gives_a_design_and_the_other_calls_are_lowered():
             "other work has to run",
         ),
         ("  CHECK(ncclReduceS", "  if (tokens > 4) CHECK(ncclReduceS", "under different conditions"),
-        ("  CHECK(ncclReduceS", "  for (int i = 0; i < 2; ++i) CHECK(ncclReduceS", "it is in a loop"),
+        ("  CHECK(ncclReduceS", "  for (int i = 0; i < 2; ++i) CHECK(ncclReduceS", "in different loops"),
         ("ncclSum, comm, stream));", "ncclSum, comm, stream));\n  relu<<<1, 1>>>(all, 1);", "also used elsewhere"),
         ("half *all, *middle;", "half *all, *middle;\n  void more() { cudaStreamCreate(nullptr); }", "several streams"),
     ],
@@ -73,6 +73,14 @@ def test_what_prevents_a_rule_is_named(old, new, reason):
     found = fusion.plan(MLP.model_copy(update={"baseline": MLP.baseline.replace(old, new)}), "lsa")
     assert any(reason in str(finding) for finding in found.findings)
     assert not any("product_then_sum" in design.rules for design in found.designs)
+
+
+def test_calls_in_one_loop_fuse_whichever_weights_they_are_given():
+    looped = MLP.baseline.replace("  CHECK(ncclAllGather", "  for (int i = 0; i < 2; ++i) {\n  CHECK(ncclAllGather")
+    looped = looped.replace("ncclSum, comm, stream));", "ncclSum, comm, stream));\n  }")
+    looped = looped.replace("middle, down, all", "middle, of(i), all")
+    source = fusion.plan(MLP.model_copy(update={"baseline": looped}), "lsa").designs[0].source
+    assert "parts.summing_product(middle, of(i))" in source
 
 
 def test_a_size_that_the_gemm_part_cannot_take_keeps_the_plain_calls():

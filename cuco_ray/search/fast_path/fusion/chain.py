@@ -9,7 +9,7 @@ from cuco_ray.model import graph
 from cuco_ray.model.dtypes import ITEM_SIZES
 from cuco_ray.model.size import Size
 from cuco_ray.search.fast_path.fusion import indexing
-from cuco_ray.search.fast_path.fusion.step import RANKS, Misfit, Move, Step, depends_on_rank
+from cuco_ray.search.fast_path.fusion.step import RANKS, Misfit, Move, Step
 
 MAIL_BYTES = 128 << 10  # for each peer: up to this, the mailbox is faster than cells
 _ROW_MAIL_BYTES = 32  # for each unit: so little goes by mailbox however many units there are
@@ -85,7 +85,7 @@ def _may_join(step: Step, nodes: Sequence[int], other: int) -> bool:
     node = step.nodes[other]
     if isinstance(node, graph.Loop):
         related = any(step.writes[min(at, other)] & step.reads[max(at, other)] for at in nodes)
-        return related and not any(map(depends_on_rank, node.extents)) and step.can_join([*nodes, other])
+        return related and not step.differs(*node.extents) and step.can_join([*nodes, other])
     if not isinstance(node, graph.Exchange):
         return False
     try:

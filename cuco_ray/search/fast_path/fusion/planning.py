@@ -23,7 +23,7 @@ from cuco_ray.search.fast_path.fusion.rules import (
     rows_on_chip,
     scatter_work_gather,
 )
-from cuco_ray.search.fast_path.fusion.step import Fusion, Misfit, Step, depends_on_rank
+from cuco_ray.search.fast_path.fusion.step import Fusion, Misfit, Step
 from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules, with_evolve_block, with_headers
 
 
@@ -70,6 +70,13 @@ def plan(workload: Workload, backend: CommBackend, ranks: int | None = None, sha
     """Choices of speed are made for that shape and rank count. The kernels serve all that the workload lists."""
     if workload.standalone:
         return Plan((), (Finding(op="the program", reason="it is not written to the kernel contract"),))
+    try:
+        return _of_workload(workload, backend, ranks, shape)
+    except (ValueError, ArithmeticError, RecursionError) as error:  # the plain lowering needs none of this algebra
+        return Plan((), (Finding(op="the step", reason=f"its sizes could not be worked out: {error}"),))
+
+
+def _of_workload(workload: Workload, backend: CommBackend, ranks: int | None, shape: str) -> Plan:
     shapes = {shape: workload.shapes[shape]} | workload.shapes
     counts = sorted(workload.ranks, key=lambda each: each != (ranks or workload.ranks[0]))
     points, kept = points_of(shapes, counts), workload.outputs.keys()
@@ -81,11 +88,11 @@ def plan(workload: Workload, backend: CommBackend, ranks: int | None = None, sha
         found = _plan(workload, [step], ON_PRODUCTS, lambda steps: from_source.source(program, read, steps[0], dims))
         return Plan(found.designs, _with_unread(read, found.findings))
 
-    steps = []
+    steps, tensors = [], workload.tensors.keys()
     for variant in workload.step_graph.variants:
         if own := points_of(shapes, counts, variant.when):
-            temporaries = variant.buffers.keys() - workload.tensors.keys()
-            steps.append(Step(variant, own, Domain(own), backend, kept, reachable | temporaries))
+            temporaries = variant.buffers.keys() - tensors
+            steps.append(Step(variant, own, Domain(own), backend, kept, reachable | temporaries, (), tensors))
     if not any(points[0] in step.points for step in steps):
         return Plan((), (Finding(op="the step", reason="it was not traced for these sizes and ranks"),))
     steps.sort(key=lambda step: points[0] not in step.points)
@@ -138,6 +145,11 @@ def _plan(workload: Workload, steps: list[Step], rules: Sequence[Rule], write: C
             source = _lowered(workload, timed.backend, write([timed, *others]))
         except Unlowerable as error:
             return Plan((), (Finding(op="the step", reason=str(error)),))
+        except Misfit as misfit:
+            if not designs:
+                findings = [f.model_copy(update={"fits": False, "reason": f.reason or str(misfit)}) for f in findings]
+            continue
+        findings = findings if designs else found
         names = tuple(dict.fromkeys(name for fusion in timed.fusions for name in fusion.rules))
         designs[source] = any(fusion.doubtful for fusion in timed.fusions), Design(names, source)
     return Plan(tuple(design for _, design in sorted(designs.values(), key=lambda each: each[0])), tuple(findings))
@@ -153,8 +165,8 @@ def claim(step: Step, rules: Sequence[Rule]) -> list[Finding]:
     """Adds to the step's fusions. Every exchange gets the rules that took it, or else what prevents each."""
     exchanges = {at: node for at, node in enumerate(step.nodes) if isinstance(node, graph.Exchange)}
     reasons: dict[int, dict[str, str]] = {at: {} for at in exchanges}
-    alike = _is_alike_on_all_ranks(step)
-    for rule in (rule for rule in rules if alike or rule is product_then_send):
+    alike = not step.differs(*(extent for buffer in step.buffers.values() for extent in buffer.shape))
+    for rule in rules if alike else ():
         for at in (at for at in exchanges if step.is_free(at)):
             try:
                 step.fusions += filter(None, [rule.match(step, at)])
@@ -170,17 +182,9 @@ def claim(step: Step, rules: Sequence[Rule]) -> list[Finding]:
             Finding(op=op, line=line, rule=n, reason=why) for n, why in reasons[at].items() if n not in fitting
         ]
         if not fitting and not reasons[at]:
-            reason = "no cuBLAS product lies beside it" if alike else "the ranks differ in their work or their sizes"
+            reason = "no cuBLAS product lies beside it" if alike else "the ranks differ in their sizes"
             findings.append(Finding(op=op, line=line, reason=reason))
     return findings
-
-
-def _is_alike_on_all_ranks(step: Step) -> bool:
-    """A fused part needs its like on every peer."""
-    points = {tuple(sorted(point.items())) for point in step.points}
-    peers = ({**point, "rank": rank} for point in step.points for rank in range(point["ranks"]))
-    extents = (extent for buffer in step.buffers.values() for extent in buffer.shape)
-    return all(tuple(sorted(peer.items())) in points for peer in peers) and not any(map(depends_on_rank, extents))
 
 
 def _lowered(workload: Workload, backend: CommBackend, source: str) -> str:

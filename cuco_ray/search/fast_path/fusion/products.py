@@ -11,7 +11,7 @@ from cuco_ray.model.dtypes import ITEM_SIZES
 from cuco_ray.model.size import Size
 from cuco_ray.search.fast_path.fusion import indexing
 from cuco_ray.search.fast_path.fusion.scope import Called, Scope
-from cuco_ray.search.fast_path.fusion.step import Misfit, Move, Step, depends_on_rank
+from cuco_ray.search.fast_path.fusion.step import Misfit, Move, Step
 
 TILE_ROWS = 128
 
@@ -90,7 +90,7 @@ def product_at(step: Step, at: int) -> Product:
     (batch, m, k), n = indexing.sizes(a.shape), Size.parse(b.shape[2])
     if step.dtype(a) not in ("bfloat16", "float16") or step.dtype(out) not in (step.dtype(a), "float32"):
         raise Misfit(f"the product is in {step.dtype(a)}, and the GEMM part takes bfloat16 or float16")
-    if any(map(depends_on_rank, (*a.shape, *b.shape))):
+    if step.differs(*a.shape, *b.shape):
         raise Misfit("the product's size differs between ranks")
 
     def lies(view: graph.View, *wanted: Size) -> bool:
@@ -204,6 +204,7 @@ def require_together(step: Step, fed: Feed, at: int, move: Move) -> None:
 def gemm(scope: Scope, product: Product, dtype: str, *, pace: int | None = None, pairs: bool = True) -> dict[str, str]:
     """What gemm.cuh.j2 needs. `dtype` is the tile's."""
     scope.include("gemm.cuh")
+    scope.agree(*product.shape, product.k, product.layout, product.dtype, dtype)
     over_lsa = scope.step.backend == "lsa"
     few_rows = scope.step.domain.typical(product.m) <= TILE_ROWS // 2
     widths = (0, 128, 160, 176, 208, 256) if product.layout == "nt" else (0, 128, 192, 256)

@@ -4,17 +4,23 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from cuco_ray.codegen.cxx import Names
+from cuco_ray.model import graph
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.search.design_space import conservative
 from cuco_ray.search.fast_path.fusion.scope import TEMPLATES, Region, Scope, dimension_names
-from cuco_ray.search.fast_path.fusion.step import Step
+from cuco_ray.search.fast_path.fusion.step import Misfit, Step
 
 
 class Regions:
+    """Raises Misfit if ranks that run different variants would not meet in the same way."""
+
     def __init__(self, steps: Sequence[Step], dims: Iterable[str]) -> None:
         self._steps, self._dims, self._names = steps, dimension_names(dims), Names()
         self._written: dict[str, tuple[str, Region, Step]] = {}  # by body: variants often have the same
         self.of_steps = [self._of(step) for step in steps]
+        courses = {step.variant.when: _course(step, own) for step, own in zip(steps, self.of_steps, strict=True)}
+        if any(courses[step.variant.when] != courses[other.variant.when] for step in steps for other in step.siblings):
+            raise Misfit("the ranks do different work beside it")
 
     def _of(self, step: Step) -> dict[frozenset[int], tuple[str, Region]]:
         """By its nodes, each with its namespace. The variants' first fusions of a kind share knobs, and so on."""
@@ -46,3 +52,14 @@ class Regions:
             ],
             glue=glue,
         )
+
+
+def _course(step: Step, regions: dict[frozenset[int], tuple[str, Region]]) -> list[object]:
+    """What the peers see of it, in order."""
+    found: list[object] = []
+    for group in step.order():
+        if group in regions:
+            found.append(regions[group][1].protocol)
+        elif isinstance(node := step.nodes[min(group)], graph.Exchange):
+            found.append(node.transfers[0].op.replace("recv", "send"))
+    return found

@@ -106,7 +106,11 @@ class _Writer:
         heavy = any(len(member.loop.terms) > _MANY_TERMS for member in chain.members.values())
         few = typical(chain.units) <= 128 and chain.widest >= 2048
         scope.include("relay_mail.cuh" if self.mails else "relay.cuh")
-        prefetched = self._prefetched()
+        prefetched, stages = self._prefetched(), self._in_order()
+        scope.agree(chain.units, self._footprint(), chain.is_flat, meet_last)
+        scope.agree(*((a.type, a.width, a.shares, a.sets) for a in self.arrays.values() if not a.memory))
+        scope.agree(*((mail["type"], mail["width"]) for mail in self.mails))
+        scope.agree(*(stage["kind"] for stage in stages if stage["kind"] not in ("loop", "sync")))
         return scope.render(
             "relay.cuh.j2",
             units=scope.host(chain.units),
@@ -121,7 +125,7 @@ class _Writer:
             passes=self.passes,
             mails=self.mails,
             peers=self.peers,
-            stages=self._in_order(),
+            stages=stages,
             multiples=sorted(scope.host(size) for size in self.multiples),
             meet_first=bool(self.pulled),
             meet_last=meet_last,

@@ -57,6 +57,7 @@ class Region:
     knobs: tuple[Knob, ...]
     includes: tuple[str, ...]
     falls_back: bool  # at some listed size, fits() is false
+    protocol: tuple[object, ...]  # all that its like on a peer must share
 
 
 def dimension_names(dims: Iterable[str]) -> dict[str, str]:
@@ -74,6 +75,7 @@ class Scope:
         self._structs: dict[str, tuple[str, str]] = {}  # by pattern: name and members
         self._knobs: dict[str, Knob] = {}
         self._needs: dict[tuple[Size, Size], None] = {}
+        self._agreed: list[object] = []
         self._includes = {"relay_spans.cuh": None}
 
     def host(self, size: Size | str) -> str:
@@ -97,6 +99,8 @@ class Scope:
 
     def window(self, view: graph.View) -> str:
         """As a Buffer."""
+        is_tensor = view.buffer in self.step.tensors
+        self.agree(view.buffer if is_tensor else self.step.buffers[view.buffer], view.offset)
         if view.buffer not in self._windows:
             self._windows[view.buffer] = self.names.new(f"{view.buffer}_window")
         return self._moved(self._windows[view.buffer], view)
@@ -123,6 +127,10 @@ class Scope:
             self._needs[size, Size.of(divisor)] = None
         return ""
 
+    def agree(self, *facts: object) -> None:
+        """On these rests what the ranks expect of each other."""
+        self._agreed += facts
+
     def include(self, header: str) -> str:
         self._includes[header] = None
         return ""
@@ -147,5 +155,5 @@ class Scope:
     def region(self, fusion: Fusion) -> Region:
         body, values = fusion.write(self), self.step.domain.values
         falls_back = any((values(size) % values(divisor)).any() for size, divisor in self._needs)
-        knobs = tuple(self._knobs.values())
-        return Region(fusion, self.name, body, self._parameters(), knobs, tuple(self._includes), falls_back)
+        knobs, protocol = tuple(self._knobs.values()), (self.name, frozenset(self._needs), *self._agreed)
+        return Region(fusion, self.name, body, self._parameters(), knobs, tuple(self._includes), falls_back, protocol)

@@ -2,7 +2,6 @@
 
 import graphlib
 import heapq
-import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -76,6 +75,7 @@ class Step:
     # Of CUDA source: under which conditions each node's calls are made. Not all that nodes touch is known then, so
     # none may pass another.
     conditions: Sequence[tuple[tuple[str, ...], ...]] = ()
+    tensors: Collection[str] = ()  # the workload's
     siblings: Sequence["Step"] = ()  # the variants that other ranks run beside it
     fusions: list[Fusion] = field(default_factory=list)
 
@@ -110,20 +110,27 @@ class Step:
     def is_whole(self, view: graph.View, elements: Size) -> bool:
         return view.offset == "0" and self.domain.equal(self.elements(view.buffer), elements)
 
+    def differs(self, *sizes: str) -> bool:
+        """Whether any of them does between this variant's ranks."""
+        mentioning = [Size.parse(size) for size in sizes if "rank" in size.replace("ranks", "")]
+        found = {(*{**p, "rank": 0}.values(), *(size.evaluate(p) for size in mentioning)) for p in self.points}
+        return len(found) > len({tuple({**point, "rank": 0}.values()) for point in self.points})
+
     def is_reachable(self, view: graph.View) -> bool:
-        return view.buffer in self.reachable and not depends_on_rank(view.offset)
+        return view.buffer in self.reachable and not self.differs(view.offset)
 
     def move(self, at: int) -> Move:
         node = self.nodes[at]
         assert isinstance(node, graph.Exchange)
         first, *others = sorted(node.transfers, key=lambda each: each.op != "send")
-        if any(depends_on_rank(each.count) for each in node.transfers):
+        if self.differs(*(each.count for each in node.transfers)):
             raise Misfit("its size differs between ranks")
         if first.op in AMONG_ALL and first.send and first.recv:
             return Move(first.op, first.send, first.recv, Size.parse(first.count), first.reduction)
         if first.op not in ("send", "recv"):
             raise Misfit(f"in a {first.op} the ranks have different parts")
-        if len(others) != 1 or not first.send or not others[0].recv or not self._are_paired(first, others[0]):
+        both = not self.siblings and len(others) == 1
+        if not both or not first.send or not others[0].recv or not self._are_paired(first, others[0]):
             raise Misfit("the ranks do not each send one message and receive one")
         return Move("shift", first.send, others[0].recv, Size.parse(first.count), "", first.peer, others[0].peer)
 
@@ -166,7 +173,7 @@ class Step:
         """Whether they are free, and nothing else has to run between them."""
         group = frozenset(nodes)
         if same_conditions and self.conditions and len({each for at in group for each in self.conditions[at]}) > 1:
-            raise Misfit("the calls are made under different conditions")
+            raise Misfit("the calls are made under different conditions, or in different loops")
         return all(map(self.is_free, group)) and bool(self.order(group))
 
     def order(self, extra: frozenset[int] = frozenset()) -> list[frozenset[int]]:
@@ -189,7 +196,3 @@ class Step:
             found.append(groups[at := heapq.heappop(ready)])
             sorter.done(at)
         return found
-
-
-def depends_on_rank(text: str) -> bool:
-    return re.search(r"\brank\b", text) is not None

@@ -19,7 +19,9 @@ def match(step: Step, at: int) -> Fusion | None:
     ]
     if not users:
         return None
-    move, product = step.move(at), products.product_at(step, users[0])
+    if not (free := list(filter(step.is_free, users))):
+        raise Misfit("another rule has taken the product")
+    move, product = step.move(at), products.product_at(step, free[0])
     if not move.receives_shares:
         raise Misfit(f"the product needs all of the {move.op} before it can start")
     weights = product.a.buffer != move.recv.buffer
@@ -50,6 +52,7 @@ def match(step: Step, at: int) -> Fusion | None:
         for size, divisor in multiples:
             scope.need(size, divisor)
         scope.include("gemm_gather.cuh")
+        scope.agree(what)
         return scope.render(
             "gather_then_product.cuh.j2",
             what=what,

@@ -41,6 +41,7 @@ def match(step: Step, at: int) -> Fusion | None:
         for size, divisor in multiples:
             scope.need(size, divisor)
         scope.include("channel.cuh")
+        scope.agree(form, move.op, product.batch)
         if form == "deal":
             dealer, sent = _dealer(step, fed, move)
             before, after = None, dealer.called(scope, fed.dtype, striped=sent)

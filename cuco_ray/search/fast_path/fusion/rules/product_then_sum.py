@@ -43,6 +43,7 @@ def match(step: Step, at: int) -> Fusion | None:
         for size, divisor in multiples:
             scope.need(size, divisor)
         scope.include("gemm_sum.cuh")
+        scope.agree(form, move.reduction)
         after = sink and sink.called(scope, fed.dtype)
         if form == "owners":
             sums = step.alias(move.recv.buffer, "sums")
