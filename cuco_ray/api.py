@@ -226,8 +226,6 @@ def profile(
     job = make_job(workload, settings, backend=backend, shape=shape, ranks=ranks, sms=sms, address="local")
     if len(job.shapes) > 1:
         raise InputError("A profile is of one shape. Give --shape once.")
-    if job.workload.standalone:
-        raise InputError(f"{job.workload.name} is an MPI program, which times itself, so it cannot be profiled.")
     workloads.require_filled(job.workload)
     source, target = workloads.read_source(Path(file)) if file else None, _trace_file(out) if out else None
     with signals_interrupt(), _local_cascade(job, settings) as cascade:

@@ -139,7 +139,8 @@ class Cascade:
         built = None if source is None else build(self.job, self.hardware, source)
         if isinstance(built, Verdict):
             return built
-        if (verdict := built and evaluate(self.evaluator, built, "quick")) and not verdict.ok:
+        verdict = evaluate(self.evaluator, built, "quick") if built else None
+        if verdict and not verdict.ok:
             return verdict
         profile, trace = self.evaluator.profile(built, verdict)
         return _with_traffic(self.job, self.hardware, source, profile), trace

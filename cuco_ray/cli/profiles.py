@@ -27,7 +27,7 @@ def profile(found: Profile, name: str) -> str:
         ("traffic", _traffic(found)),
         ("times", f"{wording.TIMINGS[found.timing]}, at shape {found.shape}"),
         ("on", found.topology),
-        ("note", "\n".join(found.notes)),
+        ("note", "\n".join(textwrap.fill(note, 100) for note in found.notes)),
     ]  # fmt: skip
     ending = found.advice if found.total_us is None else _diagnoses(found)
     return "\n\n".join(filter(None, [f"{name}\n{table(rows)}", _timeline(found), ending]))

@@ -25,7 +25,7 @@ class Task:
     instructions: float = 0
     memory_bytes: int = 0  # loaded from and stored to the rank's own memory
     longest_loop: int = 0  # the most loads and stores of one thread
-    fences: int = 0  # the most of one thread
+    fences: int = 0  # the most of one thread that each follow a store of its own
     shares_memory: bool = False  # its blocks use shared memory
 
 

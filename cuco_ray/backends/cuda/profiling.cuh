@@ -53,7 +53,7 @@ template <class Session> struct Barrier : Session {
  private:
   struct Timer {
     bool records;
-    uint64_t start = nanoseconds();
+    uint64_t start = records ? nanoseconds() : 0;
     __device__ __forceinline__ ~Timer() {
       if (records) record(start, "arrival at a barrier", -1);
     }
@@ -75,7 +75,7 @@ namespace detail {
 template <class Target>
 __device__ __forceinline__ void probed_copy_bytes(int lane, int lanes, Ranks peers, Target target, const void* like,
                                                   const char* from, size_t begin, size_t end) {
-  const uint64_t start = nanoseconds();
+  const uint64_t start = lane == 0 ? nanoseconds() : 0;  // the clock is slow to read
   copy_bytes(lane, lanes, peers, target, like, from, begin, end);
   const int count = __popcll(peers.bits);
   if (lane == 0) probing::record(start, nullptr, count == 1 ? *peers.begin() : -1, (end - begin) * count);

@@ -1,12 +1,13 @@
 """Runs a program and the baseline in turns, and compares the times that they report."""
 
 import time
+from typing import NoReturn
 
 from cuco_ray.backends.cuda import devices, toolchain
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.mpi.launch import run_program
 from cuco_ray.backends.mpi.output import reported_microseconds
-from cuco_ray.errors import BaselineError, SetupError
+from cuco_ray.errors import BaselineError, InputError, SetupError
 from cuco_ray.judge import statistics
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -43,6 +44,9 @@ class MpiEvaluator:
         self._seconds = min(self._seconds, self._job.judge.stall_seconds + PATIENCE * (time.monotonic() - began))
         self._baseline, self._hardware = baseline, self._describe()
         return self._hardware
+
+    def profile(self, build: Build | None, verdict: Verdict | None) -> NoReturn:
+        raise InputError("An MPI program times itself, so it cannot be profiled.")
 
     def close(self) -> None:
         """No process outlives a call."""

@@ -5,16 +5,14 @@ from dataclasses import replace
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim.checks import carry_out, timed_shapes
 from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
-from cuco_ray.backends.sim.counting import at_miniature
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
 from cuco_ray.backends.sim.ladder import with_sim_shape
 from cuco_ray.backends.sim.machine import ARCH, Machine
-from cuco_ray.backends.sim.profiler import Profiler
+from cuco_ray.backends.sim.profiler import Profiler, in_depth
 from cuco_ray.backends.sim.simulation import UNCHECKED
 from cuco_ray.errors import BaselineError, CucoError, InputError, SetupError
 from cuco_ray.judge import plan
 from cuco_ray.judge.finding import Finding
-from cuco_ray.judge.profile.diagnoses import beside_larger
 from cuco_ray.judge.statistics import combined
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -44,7 +42,7 @@ class SimEvaluator:
     def start(self, baseline: Build) -> Hardware:
         self._setup = Setup(self._job, self._machine, baseline)
         try:
-            self._baseline = inspection = Inspection(self._setup, baseline, self._job.sim.seconds)
+            inspection = Inspection(self._setup, baseline, self._job.sim.seconds)
             steps = plan.quick(self._machine.ranks)
             self._profiler = Profiler(inspection, self._hardware, timed_shapes(self._setup)[0], steps)
             self._baseline_us = self._times(inspection)
@@ -66,30 +64,7 @@ class SimEvaluator:
         return verdict.model_copy(update=facts)
 
     def profile(self, build: Build | None, verdict: Verdict | None) -> tuple[Profile, Trace]:
-        """A single step is cheap, so it runs at the shape that was asked for if the simulator can hold that."""
-
-        def by(profiler: Profiler) -> tuple[Profile, Trace]:
-            if build is None:
-                return profiler.baseline, profiler.trace
-            return profiler.of(Inspection(self._setup, build, self._job.sim.seconds))
-
-        shape = self._job.shapes[0]
-        if shape == "sim" and build:
-            profile, trace = by(self._profiler)
-            if (larger := at_miniature(self._setup, build.source, ARCH, trace.total_us)) is not None:
-                profile = profile.model_copy(update={"diagnoses": tuple(beside_larger(profile.diagnoses, larger))})
-            return profile, trace
-        if shape in self._setup.small:
-            return by(self._profiler)
-        if self._job.workload.bytes_per_rank(shape, self._machine.ranks) <= MAX_BYTES_PER_RANK:
-            try:
-                return by(Profiler(self._baseline, self._hardware, shape, plan.quick(self._machine.ranks)[:3]))
-            except Failed as failed:
-                if failed.finding.cause not in UNCHECKED:
-                    raise InputError(f"It fails at shape {shape}. {failed.finding.message}") from None
-        profile, trace = by(self._profiler)
-        note = f"Shape sim stands in for {shape}, which is too large for the simulator."
-        return profile.model_copy(update={"notes": (note,)}), trace
+        return in_depth(self._profiler, build)
 
     def close(self) -> None:
         """No process outlives a call."""

@@ -32,11 +32,11 @@ def name_lines(job: Job, build: Build, message: str) -> str:
         if address in _JUDGE:
             return _JUDGE[address]
         chain = chains.get(address, [])
-        chain = [line for line in chain if "CUCO_KERNEL" not in _text(files, line)] or chain
+        chain = [line for line in chain if "CUCO_KERNEL" not in text_of(files, line)] or chain
         own = [line for line in chain if line[0] in files]
         # The innermost line, the kernel's own line nearest to it, and the outermost.
         shown = list(dict.fromkeys(chain[:1] + own[:1] + own[-1:]))
-        quotes.update({line: _text(files, line)[:MAX_QUOTE] for line in shown if line in own})
+        quotes.update({line: text_of(files, line)[:MAX_QUOTE] for line in shown if line in own})
         return (match[1] or "") + (" from ".join(map(label, shown)) or "an unknown line")
 
     named = _SITE.sub(name, message)
@@ -59,7 +59,7 @@ def files_of(job: Job, build: Build) -> dict[str, str]:
     return {**job.workload.headers, "kernel.cu": build.source}
 
 
-def _text(files: Mapping[str, str], line: Line) -> str:
+def text_of(files: Mapping[str, str], line: Line) -> str:
     file, number = line
     return "".join(files.get(file, "").split("\n")[number - 1 : number]).strip()
 

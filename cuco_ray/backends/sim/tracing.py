@@ -10,7 +10,7 @@ from cuco_ray.backends import headers
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.inspection import Inspection
-from cuco_ray.backends.sim.lines import Line, files_of, inlined_at, label
+from cuco_ray.backends.sim.lines import Line, files_of, inlined_at, label, text_of
 from cuco_ray.backends.sim.machine import Machine
 from cuco_ray.backends.sim.session import simulate
 from cuco_ray.judge import plan
@@ -20,7 +20,7 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.source import code_only, read_directive
 from cuco_ray.model.trace import Trace
 
-_SCOUTED_BYTES = 900 << 20
+SCOUTED_BYTES = 900 << 20
 _LAUNCH = re.compile(r"(\w+)\s*(?:<[^<>]*>)?\s*<<<|\b(?:launch|cudaLaunch\w*Kernel)\(\s*(?:\(void\s*\*\)\s*)?(\w+)")
 _KERNEL = re.compile(r"__global__\s+void\s+(?:__\w+\([^{;]*?\)\s+)*(\w+)\s*\(")
 
@@ -77,9 +77,7 @@ def explained(job: Job, build: Build, machine: Machine, report: wire.Report) -> 
         return kernels[0] if len(kernels) == 1 and not launched_here else f"the kernel of {places.get(site, 'a part')}"
 
     def place(chain: list[Line]) -> str:
-        lines = [
-            line for line in chain if line[0] in own and "CUCO_KERNEL" not in texts[line[0]].split("\n")[line[1] - 1]
-        ]
+        lines = [line for line in chain if line[0] in own and "CUCO_KERNEL" not in text_of(own, line)]
         return label(next((line for line in lines if line[0] == "kernel.cu"), (lines or chain)[0]))
 
     launched_here = "<<<" in code_only(build.source)
@@ -96,11 +94,14 @@ def explained(job: Job, build: Build, machine: Machine, report: wire.Report) -> 
 
 
 def _widest_grids(job: Job, build: Build, machine: Machine) -> dict[int, tuple[int, int]]:
-    """Only the host's code runs, at the largest shape that fits."""
-    workload, ranks = job.workload, machine.ranks
-    sizes = {name: workload.bytes_per_rank(name, ranks) for name in workload.shapes}
-    shape = max((name for name in sizes if sizes[name] <= _SCOUTED_BYTES), key=sizes.__getitem__)
-    case = Case(1, shape, workload.largest_dims(shape, ranks), [{}] * ranks, plan.Draw(0))
+    sizes = {name: job.workload.bytes_per_rank(name, machine.ranks) for name in job.workload.shapes}
+    shape = max((name for name in sizes if sizes[name] <= SCOUTED_BYTES), key=sizes.__getitem__)
+    return grids_at(job, build, machine, shape)
+
+
+def grids_at(job: Job, build: Build, machine: Machine, shape: str) -> dict[int, tuple[int, int]]:
+    """The most blocks of each launch, with their threads, by site. Only the host's code runs."""
+    case = Case(1, shape, job.workload.largest_dims(shape, machine.ranks), [{}] * machine.ranks, plan.Draw(0))
     how = wire.Mode(1e9, scouting=True, skipped_launches=1 << 30)
     grids = simulate(job, machine, shape, [case], [wire.Cue(0, 0, prepare=True)], build, how).report.grids
     return {grid.site: (grid.blocks, grid.threads) for grid in sorted(grids, key=lambda grid: grid.blocks)}

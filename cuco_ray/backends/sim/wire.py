@@ -176,7 +176,7 @@ class Report:
     flows: Sequence[Flow] = ()
 
 
-_RECORDS = (MachineModel, TensorLayout, Feed, Cue, Ageing, Mode, Plan, Output, PausePoint, Jump)
+_RECORDS: tuple[type, ...] = (MachineModel, TensorLayout, Feed, Cue, Ageing, Mode, Plan, Output, PausePoint, Jump)
 _RECORDS += (Launched, Task, Event, Flow, Report)
 _SCALARS = {int: "int64_t", float: "double", bool: "bool", str: "std::string"}
 _CONTAINERS = {list: "std::vector", Sequence: "std::vector", dict: "std::map"}

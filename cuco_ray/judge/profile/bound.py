@@ -12,7 +12,6 @@ from cuco_ray.model.trace import Trace
 from cuco_ray.model.workload import Workload
 
 _LAUNCH_US = 3
-_PASSES = 3  # a kernel that could move all the step's tensors so many times is not held up by memory
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Rates:
 def bound_of(workload: Workload, dims: Mapping[str, int], baseline: Trace, link_bytes: Matrix, rates: Rates) -> Bound:
     ranks = range(baseline.ranks)
     memory = [_memory_us(workload, dims, baseline, rank, rates) for rank in ranks]
-    arithmetic = [_arithmetic_us(baseline, rank, memory[rank], rates) for rank in ranks]
+    arithmetic = [_arithmetic_us(baseline, rank, rates) for rank in ranks]
     broadcasts = any("cast" in task.name for task in baseline.tasks)
     link = link_us(link_bytes, rates, relayed=broadcasts)
     latency = rates.launch_us + rates.link_latency_us * (baseline.ranks > 1)
@@ -78,10 +77,9 @@ def _memory_us(workload: Workload, dims: Mapping[str, int], baseline: Trace, ran
     return min(least, counted or least) / rates.memory if rates.memory else 0
 
 
-def _arithmetic_us(baseline: Trace, rank: int, memory_us: float, rates: Rates) -> float:
+def _arithmetic_us(baseline: Trace, rank: int, rates: Rates) -> float:
     tasks = [task for task in baseline.tasks if task.rank == rank]
     if rates.tensor_flops:
         products = sum(task.tensor_flops for task in tasks) / rates.tensor_flops
         return max(products, sum(task.instructions for task in tasks if not task.tensor_flops) / rates.instructions)
-    times = [(task.kind, task.end - task.start - rates.launch_us) for task in tasks]
-    return sum(max(us, 0) for kind, us in times if kind == "library" or (kind == "launch" and us > _PASSES * memory_us))
+    return sum(max(task.end - task.start - rates.launch_us, 0) for task in tasks if task.kind == "library")

@@ -43,6 +43,12 @@ class Evidence:
     def tasks(self, rank: int | None = None) -> list[Task]:
         return [task for task in self.trace.tasks if rank in (None, task.rank)]
 
+    @cached_property
+    def long_tasks(self) -> list[tuple[int, Task]]:
+        """The kernels that are long enough to have a flaw worth naming, with their indices."""
+        kernels = ((number, task) for number, task in enumerate(self.trace.tasks) if task.kind == "launch")
+        return [(number, task) for number, task in kernels if task.end - task.start >= 0.03 * self.total]
+
     def computes(self, task: Task) -> bool:
         """It does more than meet its peers."""
         if task.kind != "launch":

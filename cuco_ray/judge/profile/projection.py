@@ -7,7 +7,7 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.links import aimed_at
 from cuco_ray.model.profile import Profile, Projection
 
-_COLLECTIVE_US = 6.6  # NCCL's own figure for its quickest protocol
+COLLECTIVE_US = 6.6  # NCCL's own figure for its quickest protocol
 _GPU_SMS = 132
 
 
@@ -22,7 +22,7 @@ def projected(profile: Profile, job: Job, hardware: Hardware) -> Profile:
     share = (
         hardware.sms / _GPU_SMS if hardware.timing == "modelled" else 1 / hardware.ranks if hardware.shared_gpu else 1
     )
-    baseline_us = (1 if job.sms else share) * profile.baseline.total_us + _COLLECTIVE_US + link.latency_us + theirs
+    baseline_us = (1 if job.sms else share) * profile.baseline.total_us + COLLECTIVE_US + link.latency_us + theirs
     speedup, allowed = profile.speedup or 1, baseline_us / (link.latency_us + ours)
     traffic = ours / theirs if theirs else None
     found = Projection(link=str(link), speedup=min(speedup, allowed), allowed=allowed, traffic=traffic)

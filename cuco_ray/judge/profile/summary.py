@@ -29,6 +29,13 @@ def traffic_of(trace: Trace) -> Traffic:
     return Traffic(link_bytes=matrix(sizes), link_messages=matrix(messages), link_signals=matrix(signals))
 
 
+def padding(trace: Trace) -> int:
+    """The bytes that tiles move only at small sizes, where they read a last row many times to fill themselves."""
+    moved, repeated, twice = (sum(getattr(f, name) for f in trace.flows) for name in ("bytes", "repeated", "twice"))
+    tiled = any(task.tensor_flops and task.kind == "launch" for task in trace.tasks)
+    return repeated if tiled and twice < 0.1 * (moved - repeated) else 0
+
+
 def of_baseline(
     hardware: Hardware, shape: str, trace: Trace, bound: Bound, total_us: float, excess_us: float = 0
 ) -> Profile:

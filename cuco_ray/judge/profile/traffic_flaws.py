@@ -6,8 +6,8 @@ from collections import Counter
 from cuco_ray.judge.profile import periods
 from cuco_ray.judge.profile.bound import Rates, link_us
 from cuco_ray.judge.profile.evidence import SYNC, TRANSFER, WORK, Evidence
-from cuco_ray.judge.profile.summary import traffic_of
-from cuco_ray.model.profile import Diagnosis, Profile
+from cuco_ray.judge.profile.summary import padding, traffic_of
+from cuco_ray.model.profile import Diagnosis, Profile, Traffic
 from cuco_ray.model.trace import Event
 from cuco_ray.wording import count, size
 
@@ -21,8 +21,8 @@ def sent_twice(step: Evidence) -> Diagnosis | None:
     moved, repeated = sum(flow.bytes for flow in flows), sum(flow.repeated for flow in flows)
     needed = sum(flow.bytes for flow in step.baseline.flows)
     busiest, least = (link_us(traffic_of(trace).link_bytes, step.rates) for trace in (step.trace, step.baseline))
-    if step.tiled() and sum(flow.twice for flow in flows) < 0.1 * (moved - repeated):  # a tile's padding
-        busiest, moved, repeated = busiest * (moved - repeated) / max(moved, 1), moved - repeated, 0
+    if padding(step.trace):
+        busiest, moved, repeated = busiest * (moved - repeated) / moved, moved - repeated, 0
     if repeated > 0.2 * moved and (moved > 1.2 * needed or not step.tiled()):
         worst = max(flows, key=lambda flow: flow.repeated)
         times, cost = moved / (moved - repeated), busiest * repeated / moved
@@ -53,6 +53,15 @@ def excess_traffic(profile: Profile, rates: Rates) -> Diagnosis | None:
         how = f"on {found.link} that allows at most {found.allowed:.2f}×"
     worth_saying = cost > max(0.05 * total_us, 4 * rates.link_latency_us) and moved > _EXCESS * needed > 0
     return _redundant(moved / needed, moved, needed, how, cost) if worth_saying else None
+
+
+def read_by_tiles(shape: str, ours: Traffic, theirs: Traffic, total_us: float) -> Diagnosis | None:
+    """From the traffic at a real shape, for a step whose own shape has a single tile in a row."""
+    moved, needed = (sum(map(sum, traffic.link_bytes)) for traffic in (ours, theirs))
+    if not moved > _EXCESS * needed > 0:
+        return None
+    how = f"that is at shape {shape}, scaled up from smaller ones, where many tiles read the same rows of a peer"
+    return _redundant(moved / needed, moved, needed, how, total_us * (1 - needed / moved))
 
 
 def _redundant(times: float, moved: int, needed: int, how: str, cost_us: float) -> Diagnosis:
@@ -128,7 +137,7 @@ def narrow_accesses(step: Evidence) -> Diagnosis | None:
 
 def few_senders(step: Evidence) -> Diagnosis | None:
     found = []
-    for number, task in enumerate(step.trace.tasks):
+    for number, task in step.long_tasks:
         if not (transfers := [event for event in step.transfers(task=number) if event.accesses]):
             continue
         threads = {e.block: e.threads for e in sorted(transfers, key=lambda event: event.threads)}
@@ -206,7 +215,8 @@ def peers_in_turn(step: Evidence) -> Diagnosis | None:
 
 
 def no_overlap(step: Evidence) -> Diagnosis | None:
-    found = []
+    senders = {step.trace.tasks[event.task].site for event in step.transfers() if event.task >= 0}
+    found, fused = [], senders & {task.site for task in step.tasks() if task.tensor_flops}
     for rank in range(step.trace.ranks):
         own = step.transfers(rank)
         tasks = {number: task for number, task in enumerate(step.trace.tasks) if task.rank == rank}
@@ -217,8 +227,9 @@ def no_overlap(step: Evidence) -> Diagnosis | None:
         within = [e for number in moving if _could_interleave(step, number) for e in step.events("work", task=number)]
         alone, exposed = periods.length([*apart, *within], without=sending), periods.length(sending)
         hidden = periods.length([*apart, *within]) - alone
-        if any(tasks[number].tensor_flops for number in moving):  # it is fused, and small kernels come with that
-            apart = [task for task in apart if task.tensor_flops or task.kind == "library"]
+        if fused:  # small kernels come with that, and a rank may have nothing to send
+            apart = [task for task in apart if (task.tensor_flops or task.kind == "library") and task.site not in fused]
+            alone = min(alone, periods.length([*apart, *within]))
         if apart and periods.length(apart, without=sending) > 0.9 * periods.length(apart):
             cost = min(alone + step.rates.launch_us / 3, exposed)  # with the gap between two tasks
             least = 0.04

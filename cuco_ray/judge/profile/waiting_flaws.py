@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 
 from cuco_ray.judge.profile import periods
-from cuco_ray.judge.profile.evidence import SYNC, WORK, Evidence
+from cuco_ray.judge.profile.evidence import SYNC, Evidence
 from cuco_ray.model.profile import Diagnosis
 from cuco_ray.model.trace import Event
 from cuco_ray.wording import count
@@ -106,7 +106,7 @@ def needless_barriers(step: Evidence) -> Diagnosis | None:
 
 
 def local_barriers(step: Evidence) -> Diagnosis | None:
-    for number, task in enumerate(step.trace.tasks):
+    for number, task in step.long_tasks:
         if task.tensor_flops:
             continue
         waits = [event for event in step.events("wait", task=number) if event.peer == task.rank]
@@ -183,18 +183,17 @@ def many_launches(step: Evidence) -> Diagnosis | None:
     rank = max(range(step.trace.ranks), key=lambda rank: len(step.tasks(rank)))
     tasks = step.tasks(rank)
     start, end = periods.extent(tasks)
-    gaps = end - start - periods.length(tasks)
-    gaps = max(gaps, step.path_us("host", "launch") - start)
+    gaps = max(end - start - periods.length(tasks), step.path_us("host", "launch") - step.rates.launch_us)
     if not step.trace.path:  # a GPU's spans include their launches
         gaps += (len(tasks) - 1) * step.rates.launch_us
-    if len(tasks) < 2 or gaps < 0.2 * step.total or not (step.path_us(*WORK) or len(tasks) > 2):
+    if not tasks or gaps < 0.2 * step.total:
         return None
     names = ", ".join(list(dict.fromkeys(task.name for task in tasks))[:4])
+    cause = f"The step is split into {len(tasks)} launches" if len(tasks) > 1 else "The host waits for the GPU"
     return Diagnosis(
-        flaw="many launches",
-        finding=f"The step is split into {len(tasks)} launches, and the GPU is idle between them.",
-        evidence=f"Launching {names} on rank {rank}, and waiting for the host, takes {step.share(gaps)} after the "
-        "first.",
-        suggestion="Fuse them into one kernel that waits on the device, and never make the host wait for a stream.",
-        cost_us=gaps if len(tasks) > 4 else gaps / 2,  # a few launches are mostly a sign of something else
+        flaw="many launches" if len(tasks) > 1 else "host waits",
+        finding=f"{cause}, so the GPU is often idle.",
+        evidence=f"Rank {rank} runs {names}. Beyond one launch, the host and the gaps take {step.share(gaps)}.",
+        suggestion="Do it all in one kernel that waits on the device, and never make the host wait for a stream.",
+        cost_us=gaps / 2 if 1 < len(tasks) <= 4 else gaps,  # a few launches are mostly a sign of something else
     )

@@ -13,9 +13,7 @@ _ENOUGH_THREADS = 128  # on an SM
 
 def few_blocks(step: Evidence) -> Diagnosis | None:
     found, sms = [], step.trace.sms
-    for number, task in enumerate(step.trace.tasks):
-        if task.kind != "launch" or not task.blocks:
-            continue
+    for number, task in step.long_tasks:
         # A grid that grows with the sizes is small only because these are.
         blocks, threads = map(max, (task.blocks, task.threads), step.trace.widest_grids.get(task.site, (0, 0)))
         used = min(blocks / sms, blocks * threads / (sms * _ENOUGH_THREADS))
@@ -48,7 +46,7 @@ def few_blocks(step: Evidence) -> Diagnosis | None:
 
 def uneven_blocks(step: Evidence) -> Diagnosis | None:
     found = []
-    for number, task in enumerate(step.trace.tasks):
+    for number, task in step.long_tasks:
         # With few tiles, some blocks of a product have none.
         if task.tensor_flops or task.blocks < 2 or task.longest_loop <= 8:
             continue

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import cuco_ray
+from cuco_ray.backends.cascade import Cascade
 from cuco_ray.cli import main
 from cuco_ray.errors import InputError
 
@@ -63,6 +64,12 @@ def test_puts_copies_and_sends_count_their_bytes_and_not_their_signals(kernel):
     assert (profile.link_bytes, profile.link_messages) == (everywhere(4 * 1027, 4), everywhere(1, 4))
 
 
+@pytest.mark.parametrize("kernel", ["counted_flags.cu", "cooperative.cu", "pull.cu"])
+def test_sound_protocols_of_other_kinds_get_no_diagnosis(flaws, kernel):
+    with Cascade(flaws.job("none")) as cascade:
+        assert not cascade.judge((GALLERY / "accept" / kernel).read_text(), "quick").profile.diagnoses
+
+
 def test_the_baseline_is_split_and_bounded_at_the_shape_that_is_asked_for(capsys):
     assert main(["profile", str(WORKLOAD), "--backend", "sim", "--shape", "n=65536", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
@@ -73,6 +80,13 @@ def test_the_baseline_is_split_and_bounded_at_the_shape_that_is_asked_for(capsys
     link_us = 4 * 65536 / (370.8e3 * 4 / 132)
     assert baseline["compute_us"] < link_us < baseline["comm_us"]
     assert found["bound"]["link_us"] == pytest.approx(link_us) and link_us < found["bound_us"] < baseline["total_us"]
+
+
+def test_a_shape_that_is_too_large_is_scaled_up_from_small_ones():
+    profile = cuco_ray.profile("allgather_gemm", backend="sim", shape="default", ranks=2)
+    flops, size = 2 * 4096 * 8192 * 5120, 2048 * 8192 * 2
+    assert profile.shape == "sim" and "stands in for default" in profile.notes[0]
+    assert f"roughly {flops / 989.4e6:.1f} µs and communication {size / 370.8e3 + 6.6:.1f} µs" in profile.notes[1]
 
 
 def test_the_command_draws_a_timeline_and_writes_a_trace(capsys, tmp_path):

@@ -74,8 +74,9 @@ void cuco_sim::gin_flush(int context, cuda::memory_order order) {
     own.push_back(entry->second);
     done = std::max(done, entry->second->last_arrival);
   }
+  const double since = self->time;
   if (done >= self->time) pause(done - self->time + machine.gin_latency);
-  TRACE(spend(trace::Kind::put));
+  TRACE(spend(trace::Kind::put)), TRACE(waited(-1, since, "its puts to leave"));
   for (const Stream* queue : own) self->clock = with(join(self->clock, queue->landed), Known{queue->key(), tick()});
   acquire(order, cuda::thread_scope_system);
 }

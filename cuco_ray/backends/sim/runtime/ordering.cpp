@@ -248,7 +248,7 @@ void forget_flags() { flags.clear(); }
 void cuco_sim::fence(cuda::memory_order order, cuda::thread_scope scope) {
   ENTER();
   cover(self->site, kSharedSiteRan);
-  self->traced.fences += scope <= cuda::thread_scope_device;
+  self->traced.fences += scope <= cuda::thread_scope_device && self->last_plain_write >= std::max<Tick>(self->fenced_gpu, 1);
   acquire(order, scope);
   release(order, scope);
 }

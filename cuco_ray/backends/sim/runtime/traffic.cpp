@@ -202,11 +202,15 @@ void finish_traffic() {
     counted.are_data() ? sum.bytes += counted.bytes : sum.signals += counted.count;
   }
   for (const auto& [way, sum] : flows) report.flows.push_back(sum);
-  // The first lets a rank touch its peer's memory, and the last lets the peer go on.
+  // The first lets a rank touch its peer's memory, and the last lets the peer go on. All need what any pair needs.
+  std::set<std::pair<int, size_t>> needed;  // by block and place in the chain
   for (const auto& [where, chain] : chains)
-    for (const Meeting* meeting : chain.meetings)
-      if (!meeting->needed && meeting != chain.meetings.back() && !(meeting->words && meeting->words->are_data()))
-        report.events.push_back(meeting->event);
+    for (size_t i = 0; i < chain.meetings.size(); ++i)
+      if (const Meeting& one = *chain.meetings[i]; one.needed || i + 1 == chain.meetings.size() || (one.words && one.words->are_data()))
+        needed.emplace(one.event.block, i);
+  for (const auto& [where, chain] : chains)
+    for (size_t i = 0; i < chain.meetings.size(); ++i)
+      if (const Event& event = chain.meetings[i]->event; !needed.contains({event.block, i})) report.events.push_back(event);
 }
 
 }  // namespace sim::trace
