@@ -61,8 +61,10 @@ class Branches:
         for name, ranks in [*others, *((name, ranks) for ranks in other_ranks for name in self._timed)]:
             if inspection.work < limit:
                 self._cover(name, ranks)
+
+    def leave_notes(self) -> None:
+        inspection, stand_ins = self._inspection, list(self._stand_ins)
         if self._followed:
-            stand_ins = list(self._stand_ins)
             shapes = "; ".join(stand_ins[:4]) + ("; and more" if len(stand_ins) > 4 else "")
             inspection.note(f"the branches of {', '.join(self._followed)} ran on the simulator, at {shapes or 'sim'}")
         if rest := [name for name in self._large if name not in self._followed]:

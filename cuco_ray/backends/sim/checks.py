@@ -18,7 +18,7 @@ from cuco_ray.model.verdict import Depth, Verdict
 _REST_EVERY = 20  # steps of the long run; at a rest the runtime drops its history, and may stop
 _FEWEST_SIZES, _MOST_SIZES = 24, 128
 _CHEAP_STEP = 0.005  # seconds of work
-_DEAR_SHARE = 0.25  # below it, the further rank counts and most of the SMs wait for the final check
+_DEAR_SHARE = 0.25  # below it, most rank counts and SMs, untimed shapes and the long run wait for the final check
 _MOST_SPARE_CORES = 3
 
 
@@ -80,29 +80,34 @@ def _other_ranks(setup: Setup) -> list[int]:
 
 def _check_deeper(inspection: Inspection, checks: list[plan.Check], share: float, pool: Executor | None = None) -> None:
     setup, job, ranks = inspection.setup, inspection.job, inspection.setup.home.ranks
-    elsewhere = [check for check in checks if check.ranks != ranks]
-    other_ranks = [check.ranks for check in elsewhere]
+    elsewhere = sorted((check for check in checks if check.ranks != ranks), key=lambda check: check.ranks)
+    other_ranks, dear = [check.ranks for check in elsewhere], share <= _DEAR_SHARE
     long = next(check for check in checks if check.long)
     steps = [Cued(**vars(one), optional=at >= 2, aligned=at % _REST_EVERY == 2) for at, one in enumerate(long.steps)]
-    how, sms = inspection.mode(job.sim.long_run_seconds * max(share, _DEAR_SHARE)), inspection.fewest_sms(ranks)
+    how, sms = inspection.mode(job.sim.long_run_seconds * share), inspection.fewest_sms(ranks)
     if pool:
-        for check in elsewhere:
+        for check in elsewhere[1:]:
             inspection.foresee(pool, check.shape, check.ranks, check.steps, inspection.usual_sms(check.ranks))
         inspection.foresee(pool, long.shape, ranks, steps, sms, how)
 
+    for check in elsewhere[:1]:
+        inspection.require(inspection.run(check.shape, check.ranks, check.steps))
     real_sms = setup.home.sms if setup.beside_gpu or job.sms else GPU_SMS
     fewest_ranks = min([ranks, *(count for count in other_ranks if count > 1)])
-    _with_real_sms(inspection, fewest_ranks, real_sms if share > _DEAR_SHARE else min(real_sms, GPU_SMS // 4))
+    _with_real_sms(inspection, fewest_ranks, min(real_sms, GPU_SMS // 4) if dear else real_sms)
     branches = Branches(inspection)
     branches.check_timed(real_sms)
-    for check in elsewhere:
+    for check in elsewhere[1:]:
         inspection.require(inspection.run(check.shape, check.ranks, check.steps))
-    branches.check_others(other_ranks)
+    if not dear:
+        branches.check_others(other_ranks)
+    branches.leave_notes()
     pauses.check(inspection)
     for check in (check for check in checks if (last := check.steps[-1].draw).sizes and not last.values.value):
         pauses.between_sizes(inspection, check)
     age.check(inspection)
-    inspection.require(inspection.run(long.shape, ranks, steps, how, sms))
+    if not dear:
+        inspection.require(inspection.run(long.shape, ranks, steps, how, sms))
 
 
 def _with_real_sms(inspection: Inspection, ranks: int, sms: int) -> None:
