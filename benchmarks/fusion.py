@@ -57,11 +57,19 @@ def add(
     dims = workload.largest_dims("default", sweep.ranks)
     sweep.case(**dims)
     updated = workload.inputs.keys() & workload.outputs.keys()
-    for label, kernel, knobs in runs:
+
+    def start_afresh() -> None:
         for name, spec in workload.tensors.items():
             count, scale = math.prod(spec.dimensions(dims)), sizes.get(name, 0)
             sweep.input(name, spec.dtype, count, scale, ordinary=spec.ordinary, updated=name in updated)
         sweep.restart()
+
+    for label, kernel, knobs in runs:
+        if label == "baseline":
+            start_afresh()
+            sweep.set(**knobs)
+            sweep.warm(kernel)
+        start_afresh()
         sweep.run(f"{workload.name}:{label}", kernel, reference=label == "baseline", samples=9, **knobs)
 
 

@@ -30,20 +30,36 @@ constexpr int max_ranks = 8;
 cuco_ray::Stall no_stall, *stall = &no_stall;
 int ranks;
 
+// While `dry`, NCCL's calls do nothing.
+thread_local bool dry;
+#define UNLESS_DRY(name, parameters, ...)                                                     \
+  extern "C" ncclResult_t name parameters {                                                   \
+    static const auto real = reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name));      \
+    return dry ? ncclSuccess : real(__VA_ARGS__);                                             \
+  }
+#define MOVING (const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream)
+#define REDUCING (const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+UNLESS_DRY(ncclAllGather, MOVING, from, to, count, type, comm, stream)
+UNLESS_DRY(ncclAlltoAll, MOVING, from, to, count, type, comm, stream)
+UNLESS_DRY(ncclAllReduce, REDUCING, from, to, count, type, op, comm, stream)
+UNLESS_DRY(ncclReduceScatter, REDUCING, from, to, count, type, op, comm, stream)
+UNLESS_DRY(ncclSend, (const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream), from, count, type, peer, comm, stream)
+UNLESS_DRY(ncclRecv, (void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream), to, count, type, peer, comm, stream)
+
 // Keeps its threads awake: one that has just woken launches slowly.
 void meet() {
   static std::atomic<uint64_t> arrivals;
   for (const uint64_t all = (arrivals++ / ranks + 1) * ranks; arrivals < all;) std::this_thread::yield();
 }
 
-// Near enough to normal, from the sum of four bytes of a hash; with a negative scale, never below 0. Integers are below it.
+// Near enough to normal, from the sum of four bytes of a hash; with a negative scale, above 0. Integers are below it.
 template <class T> __global__ void fill(T* data, int64_t count, uint64_t seed, float scale) {
   for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
     uint64_t bits = (i + seed) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 31) * 0xbf58476d1ce4e5b9;
     const float value = scale * (int(__dp4a(uint32_t(bits >> 32), 0x01010101u, 0u)) - 510) / 148;
     if constexpr (std::is_integral_v<T>) data[i] = scale ? (bits >> 32) % uint32_t(scale) : 0;
-    else data[i] = T(scale < 0 ? fabsf(value) : value);
+    else data[i] = T(scale < 0 ? fabsf(value) - scale / 8 : value);
   }
 }
 
@@ -208,6 +224,17 @@ struct Rank : cuco_ray::Context {
     return std::min(found[0] / std::max(found[1], 1e-20f), 1e30f);
   }
 
+  // A step without its host NCCL calls, so that cuBLAS loads its modules while no kernel waits for a peer.
+  void warm(std::istream& script) {
+    std::string path;
+    script >> path;
+    const Instance& kernel = instance(path);
+    dry = true;
+    kernel.step(kernel.kernel, *this);
+    dry = false;
+    settle();
+  }
+
   void run(std::istream& script) {
     std::string label, path;
     bool reference;
@@ -256,6 +283,7 @@ struct Rank : cuco_ray::Context {
       if (command == "dim") script >> name, script >> dims[name];
       else if (command == "tensor") declare(script);
       else if (command == "run") run(script);
+      else if (command == "warm") warm(script);
       else if (command == "restart") restart();
       else
         for (auto& [name, array] : arrays) array.used = false;

@@ -47,6 +47,8 @@ def build(kernel: Kernel) -> Path:
     flags += [f"-DNCCL_GIN_{transport}_ENABLE=0" for transport in ("GDAKI", "GPI", "EFA_GDA")]
     if kernel != RUNNER:
         flags += ["-shared", "-Xcompiler=-fPIC,-fno-gnu-unique,-fvisibility=hidden"]
+    else:
+        flags += ["-Xlinker=--export-dynamic-symbol=nccl*"]
     flags += ["-Xlinker=--no-as-needed", *tools.link_flags("cublas", "cublasLt"), "-ldl"]  # so cuBLAS loads at once
 
     def fill(folder: Path) -> None:
@@ -86,6 +88,10 @@ class Sweep:
 
     def output(self, name: str, dtype: str, count: int, *, ordinary: bool = False) -> None:
         self.input(name, dtype, count, 0, ordinary=ordinary)
+
+    def warm(self, baseline: Kernel) -> None:
+        """Needed where cuBLAS follows a host NCCL call. It leaves the outputs wrong."""
+        self.lines.append(("warm", baseline))
 
     def run(self, label: str, kernel: Kernel, *, reference: bool = False, samples: int = 15, **dims: int) -> None:
         self.set(**dims)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from cuco_ray.codegen.cxx import TEMPLATES, Names, c_type, on_host, real_on_host
 from cuco_ray.codegen.domain import ONE, ZERO, Domain
@@ -15,6 +16,7 @@ from cuco_ray.model.size import Atom, Size
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SHORT_ROW, _SHORT_COLUMN = 4, 128  # one thread walks a row of this length; the second, if its elements lie apart
+BYTES_IN_FLIGHT = 96  # of a thread
 _INLINE = 72  # characters of an expression that is written where it is used
 
 
@@ -59,6 +61,12 @@ class _Block:
     each: list[tuple[str, str, str]] = field(default_factory=list)
     sums: list[tuple[str, str, str]] = field(default_factory=list)  # variable, reduction, value
     stores: list[dict[str, object]] = field(default_factory=list)
+    fetched: int = 0  # the bytes of `packs`
+
+
+def batch_for(fetched: int) -> int:
+    """How many calls that each load so many bytes a thread should have in flight."""
+    return max(min(BYTES_IN_FLIGHT // max(fetched, 1), 4), 1)
 
 
 def functor(
@@ -109,7 +117,7 @@ class _Writer:
         self.names = Names([*dims.values(), *pointers.values()])
         self.fields: dict[str, tuple[str, str]] = {}  # by the host's expression: type and name
         self.uses = Counter([arg for term in self.terms for arg in term.args] + [s.value for s in loop.stores])
-        self.count = self.fetched = 0
+        self.count = 0
 
     def _parse(self, text: str) -> Size:
         return Size.parse(text, self.indices)
@@ -143,7 +151,7 @@ class _Writer:
 
     def write(self) -> Functor:
         known: dict[int, str] = {}
-        passes = []
+        passes: list[dict[str, Any]] = []
         for phase in range(1, max(self.phase) + 1):
             sums = [at for at, term in enumerate(self.terms) if term.op == "reduce" and self.phase[at] == phase]
             before = self._per_row([self.terms[at].args[0] for at in sums], known)
@@ -172,7 +180,7 @@ class _Writer:
             together=self.together,
             column=f"i{len(self.outer)}",
             columns=columns,
-            passes=passes,
+            passes=[each | {"batch": self._batch(each["block"])} for each in passes],
             last=last,
         )
         own = [self.pointers[name] for name in used] + [name for _, name in self.fields.values()]
@@ -187,8 +195,12 @@ class _Writer:
             multiples=tuple(multiples),
             pattern=re.sub(r"\w+", lambda word: f"@{own.index(word[0])}" if word[0] in own else word[0], members),
             needs=frozenset(self.lanes.multiples if self.lanes.count > 1 else ()),
-            fetched=self.fetched,
+            fetched=last.fetched if last else 0,
         )
+
+    def _batch(self, block: _Block) -> int:
+        """How many turns along a row load together. A fused kernel has too few threads for one load each."""
+        return batch_for(block.fetched) if self.form.split and self.together and block.packs and not block.once else 1
 
     def _pointer_type(self, buffer: str) -> str:
         plain = f"{'const ' * (buffer not in self.loop.writes)}{c_type(self.buffers[buffer].dtype)}*"
@@ -262,7 +274,7 @@ class _Writer:
             index, *masks = (self._index(size, known, lane=False) for size in sizes)
             address = self._address(term.buffer, index)
             block.packs.append((c_type(term.dtype), name := self._variable(), address, " && ".join(masks)))
-            self.fetched += ITEM_SIZES[term.dtype] * self.lanes.count
+            block.fetched += ITEM_SIZES[term.dtype] * self.lanes.count
             known[at] = f"{name}[l]"
             return
         value = self._value(at, sizes, known)

@@ -120,14 +120,14 @@ template <class Gemm, class D> class GemmSwap {
 
   template <class Body> __device__ __forceinline__ static void take(const Tile& tile, const Body& body, const T* from, int64_t n, int share, int top) {
     const OnTile<T, Body> hooks{body};
-    struct Fetched {
+    struct Taken {
       Values values;
       decltype(hooks.fetch(0, 0, 0)) loaded;
     };
-    constexpr int batch = std::clamp<int>(14 / (1 + sizeof(Fetched::loaded) / 16), 1, 12);
+    constexpr int batch = std::clamp<int>(14 / (1 + sizeof(Taken::loaded) / 16), 1, 12);
     tile.template for_each<batch>(
-        [&](int row, int col) { return Fetched{Values::at(from + (row - top) * n + col), hooks.fetch(row - top, col, share)}; },
-        [&](int row, int col, Values, const Fetched& fetched) { hooks.use(row - top, col, fetched.values, fetched.loaded, share); });
+        [&](int row, int col) { return Taken{Values::at(from + (row - top) * n + col), hooks.fetch(row - top, col, share)}; },
+        [&](int row, int col, Values, const Taken& taken) { hooks.use(row - top, col, taken.values, taken.loaded, share); });
   }
 };
 

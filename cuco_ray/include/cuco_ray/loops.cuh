@@ -103,14 +103,23 @@ template <int Lanes, class T> __device__ __forceinline__ Pack<T, Lanes> filled(T
   return pack;
 }
 
-// Zeros, unless `there`.
-template <int Lanes, class T> __device__ __forceinline__ Pack<T, Lanes> load(const T* from, bool there = true) {
+// A Pack as it was loaded. Its words are taken apart only where an element is used, so nothing waits for the load before.
+template <class T, int Lanes> struct Fetched {
+  detail::Words<Pack<T, Lanes>> loaded;
+  __device__ __forceinline__ T operator[](int lane) const { return bits<Pack<T, Lanes>>(loaded)[lane]; }
+};
+
+// Both give zeros, unless `there`. Use `fetched` where several loads are to be in flight.
+template <int Lanes, class T> __device__ __forceinline__ Fetched<T, Lanes> fetched(const T* from, bool there = true) {
   using Words = detail::Words<Pack<T, Lanes>>;
   Words loaded = {};
 #pragma unroll
   for (int i = 0; i < Words::count; ++i)
     if (there) loaded.words[i] = reinterpret_cast<const typename Words::Type*>(from)[i];
-  return bits<Pack<T, Lanes>>(loaded);
+  return {loaded};
+}
+template <int Lanes, class T> __device__ __forceinline__ Pack<T, Lanes> load(const T* from, bool there = true) {
+  return bits<Pack<T, Lanes>>(fetched<Lanes>(from, there).loaded);
 }
 
 template <class T, int Lanes> __device__ __forceinline__ void store(T* to, const Pack<T, Lanes>& pack) {

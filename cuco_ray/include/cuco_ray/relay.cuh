@@ -12,9 +12,10 @@
 //   struct Twice {
 //     const float* x;
 //     float* sent;
-//     template <int Lanes> __device__ auto fetch(int i) const { return load<Lanes>(x + i); }
-//     template <int Lanes> __device__ void at(int i, Pack<float, Lanes> values) const {
-//       for (int l = 0; l < Lanes; ++l) values[l] *= 2;
+//     template <int Lanes> __device__ auto fetch(int i) const { return fetched<Lanes>(x + i); }
+//     template <int Lanes> __device__ void at(int i, const Fetched<float, Lanes>& loaded) const {
+//       Pack<float, Lanes> values;
+//       for (int l = 0; l < Lanes; ++l) values[l] = 2 * loaded[l];
 //       store(sent + i, values);
 //     }
 //   };
@@ -36,7 +37,7 @@
 //
 //     void step(cuco_ray::Context& ctx) {
 //       relay.cut(ctx.dim("n"));
-//       relay.launch(gather, ctx, relay.pass(Twice(ctx.tensor("x").as<float>()), {ctx.dim("n")}, 1), sent,
+//       relay.launch(gather, ctx, relay.pass(Twice(ctx.tensor("x").as<float>()), {ctx.dim("n")}), sent,
 //                    relay.whole(ctx.tensor("y").as<float>(), 1, ctx.ranks));
 //     }
 //   };
@@ -48,7 +49,7 @@
 namespace cuco_ray::loops {
 
 struct RelayShape {
-  int64_t units, bytes;  // the most units that a step has, and what a block reads for each
+  int64_t units, bytes;  // the most units that a step has, and what a block touches for each
   int grain = 1;         // a piece is a multiple of so many units
 };
 
@@ -56,15 +57,15 @@ struct RelayShape {
 struct RelayTuning {
   int threads = 256;    // of a block: a power of two from 32
   int resident = 768;   // threads on an SM
-  int piece_kib = 64;   // what a block reads for a piece, at most, unless one unit has more
+  int piece_kib = 256;  // what a block touches for a piece. Its stages and meetings wait some 10 µs, whatever its size
   bool prefetch = true;
 };
 
 // A functor of loops.cuh with its extents. An element-wise one has `fetch` for its loads, whose result `at` takes last.
-template <class Body, int Axes> struct Pass {
+template <class Body, int Axes, bool ByShare = false> struct Pass {
   Body body;
-  Divisor extents[Axes], piece;  // `piece` counts the indices in one share of a whole piece
-  uint32_t width, shares, columns;
+  Divisor extents[Axes];
+  uint32_t width, columns;  // `width` counts the indices of one unit
 };
 
 template <class D> class Piece;
@@ -105,14 +106,14 @@ template <class D> class Relay {
     return whole(memory, width, shares);
   }
 
-  // The indices, in order, are [shares, units, any width]. `columns` is for a row-wise functor.
-  template <class Body, int Axes> Pass<Body, Axes> pass(Body body, const int64_t (&extents)[Axes], int shares, int64_t columns = 0) const {
-    Pass<Body, Axes> made{body};
+  // The indices, in order, are [units, any width], or with ByShare [ranks, units, any width]. `columns` is a row's length.
+  template <bool ByShare = false, class Body, int Axes>
+  Pass<Body, Axes, ByShare> pass(Body body, const int64_t (&extents)[Axes], int64_t columns = 0) const {
+    Pass<Body, Axes, ByShare> made{body};
     int64_t total = 1;
     for (int axis = 0; axis < Axes; ++axis) made.extents[axis] = Divisor(extents[axis]), total *= extents[axis];
     if (total >> 31) throw std::runtime_error("a loop has too many elements");
-    made.width = units_ ? total / shares / units_ : 0, made.shares = shares, made.columns = columns;
-    made.piece = Divisor(int64_t(each_) * made.width);
+    made.width = units_ ? total / (ByShare ? link_.ranks : 1) / units_ : 0, made.columns = columns;
     return made;
   }
 
@@ -185,47 +186,53 @@ template <class D> class Piece {
   }
 
   // Runs an element-wise functor, with the loads of Batch calls in flight. bind(Body&, share) may redirect its pointers.
-  template <int Lanes, int Batch, class Body, int Axes, class Bind = Unbound>
-  __device__ __forceinline__ void each(const Pass<Body, Axes>& pass, Bind bind = {}) const {
-    const auto fetch = [](const Body& body, auto... index) { return body.template fetch<Lanes>(index...); };
-    using Loaded = decltype(visit(pass, bind, 0, fetch));
-    const int count = ((pass.shares - 1) * pass.piece.value + units * pass.width) / Lanes;
-    for_batches<Batch>(
-        ncclCoopCta(), count, [&](int i) { return has(pass, i * Lanes) ? visit(pass, bind, i * Lanes, fetch) : Loaded{}; },
-        [&](int i, const Loaded& loaded) {
-          if (has(pass, i * Lanes)) visit(pass, bind, i * Lanes, [&](const Body& body, auto... index) { body.template at<Lanes>(index..., loaded); });
-        });
+  template <int Lanes, int Batch, class Body, int Axes, bool ByShare, class Bind = Unbound>
+  __device__ __forceinline__ void each(const Pass<Body, Axes, ByShare>& pass, Bind bind = {}) const {
+#pragma unroll 1
+    for (int turn = 0; turn < (ByShare ? ranks : 1); ++turn) {
+      const int share = ByShare ? share_at(turn, ranks) : 0;
+      Body body = pass.body;
+      bind(body, share);
+      const auto fetch = [&](auto... index) { return body.template fetch<Lanes>(index...); };
+      for_batches<Batch>(ncclCoopCta(), units * pass.width / Lanes, [&](int i) { return visit(pass, share, i * Lanes, fetch); },
+                         [&](int i, const auto& loaded) {
+                           visit(pass, share, i * Lanes, [&](auto... index) { body.template at<Lanes>(index..., loaded); });
+                         });
+    }
   }
 
-  // Runs a row-wise functor. Part of a warp takes a row, or the whole block if the rows are long and few.
-  template <int Lanes, class Body, int Axes, class Bind = Unbound>
-  __device__ __forceinline__ void each_row(const Pass<Body, Axes>& pass, Bind bind = {}) const {
-    const int count = (pass.shares - 1) * pass.piece.value + units * pass.width;
+  // Runs a row-wise functor. Part of a warp takes a row, or the whole block if the rows are long or few.
+  template <int Lanes, class Body, int Axes, bool ByShare, class Bind = Unbound>
+  __device__ __forceinline__ void each_row(const Pass<Body, Axes, ByShare>& pass, Bind bind = {}) const {
+    const int each = units * pass.width, count = (ByShare ? ranks : 1) * each;
     int shift = 0;
     while (shift < 5 && (2 * Lanes << shift) < pass.columns) ++shift;
-    if (pass.columns > 128 * Lanes && 64 * count <= blockDim.x) shift = __ffs(blockDim.x) - 1;
+    const unsigned turns = pass.columns / (Lanes * blockDim.x);  // of the whole block along one row
+    if (turns >= 4 || (turns >= 2 && 64 * count <= blockDim.x) || (count == 1 && pass.columns > 64 * Lanes)) shift = __ffs(blockDim.x) - 1;
 #pragma unroll 1
     for (int top = 0; top < count; top += blockDim.x >> shift) {
       const int i = top + (threadIdx.x >> shift);
-      const Row row = {int(threadIdx.x) & ((1 << shift) - 1), 1 << shift, i < count && has(pass, i)};
-      visit(pass, bind, row.exists ? i : 0, [&](const Body& body, auto... index) { body.template at<Lanes>(row, index...); });
+      const Row row = {int(threadIdx.x) & ((1 << shift) - 1), 1 << shift, i < count};
+      const int turn = ByShare && row.exists ? i / each : 0, share = ByShare ? share_at(turn, ranks) : 0;
+      Body body = pass.body;
+      bind(body, share);
+      visit(pass, share, row.exists ? i - turn * each : 0, [&](auto... index) { body.template at<Lanes>(row, index...); });
     }
   }
 
   // Copies every share of `to` from that of `from`.
   template <class T> __device__ __forceinline__ void copy(const Span<T>& to, const Span<T>& from) const {
-    if (!to.in_vectors() || !from.in_vectors()) {
 #pragma unroll 1
-      for (int share = 0; share < to.shares; ++share)
-        for (int i = threadIdx.x; i < to.count; i += blockDim.x) to.at(share)[i] = from.at(share)[i];
-      return;
+    for (int turn = 0; turn < to.shares; ++turn) {
+      T* target = to.at(share_at(turn, to.shares));
+      const T* source = from.at(share_at(turn, to.shares));
+      const bool aligned = (reinterpret_cast<uintptr_t>(target) | reinterpret_cast<uintptr_t>(source)) % 16 == 0;
+      const int vectors = aligned ? to.count * sizeof(T) / 16 : 0;
+      for_batches<4>(ncclCoopCta(), vectors, [&](int i) { return reinterpret_cast<const uint4*>(source)[i]; },
+                     [&](int i, uint4 bits) { reinterpret_cast<uint4*>(target)[i] = bits; });
+#pragma unroll 1
+      for (int i = vectors * (16 / sizeof(T)) + threadIdx.x; i < to.count; i += blockDim.x) target[i] = source[i];
     }
-    const int vectors = to.count * sizeof(T) / 16;
-    const auto place = [&](const Span<T>& span, int i) {
-      const int turn = to.shares == 1 ? 0 : unsigned(i) / unsigned(vectors);
-      return reinterpret_cast<uint4*>(span.at(share_at(turn, to.shares))) + (i - turn * vectors);
-    };
-    for_batches<4>(ncclCoopCta(), to.shares * vectors, [&](int i) { return *place(from, i); }, [&](int i, uint4 bits) { *place(to, i) = bits; });
   }
 
   // ReduceScatter: `to` gets this rank's share of every rank's `from`, reduced in order of rank.
@@ -258,29 +265,21 @@ template <class D> class Piece {
     return shares == 1 ? 0 : rank + turn < shares ? rank + turn : rank + turn - shares;
   }
 
-  // The last piece may be short, which leaves a gap after each share.
-  template <class P> __device__ __forceinline__ bool has(const P& pass, uint32_t i) const {
-    return i - pass.piece.into(i) * pass.piece.value < units * pass.width;
-  }
-
-  // Calls action(body, index...) for the piece's i-th index.
-  template <class Body, int Axes, class Bind, class Action>
-  __device__ __forceinline__ auto visit(const Pass<Body, Axes>& pass, Bind& bind, uint32_t i, Action action) const {
-    const uint32_t turn = pass.piece.into(i), share = share_at(turn, pass.shares);
-    uint32_t index[Axes] = {(share * relay_.units_ + first) * pass.width + i - turn * pass.piece.value};
+  // Calls action(index...) for the i-th index of the piece's part of that share.
+  template <class Body, int Axes, bool ByShare, class Action>
+  __device__ __forceinline__ auto visit(const Pass<Body, Axes, ByShare>& pass, int share, uint32_t i, Action action) const {
+    uint32_t index[Axes] = {(share * relay_.units_ + first) * pass.width + i};
 #pragma unroll
     for (int axis = Axes - 1; axis > 0; --axis) {
       const uint32_t outer = pass.extents[axis].into(index[0]);
       index[axis] = index[0] - outer * pass.extents[axis].value, index[0] = outer;
     }
-    Body body = pass.body;
-    bind(body, int(share));
-    return spread(action, body, index, std::make_integer_sequence<int, Axes>());
+    return spread(action, index, std::make_integer_sequence<int, Axes>());
   }
 
-  template <class Action, class Body, int... Axis>
-  __device__ __forceinline__ static auto spread(Action& action, const Body& body, const uint32_t* index, std::integer_sequence<int, Axis...>) {
-    return action(body, int(index[Axis])...);
+  template <class Action, int... Axis>
+  __device__ __forceinline__ static auto spread(Action& action, const uint32_t* index, std::integer_sequence<int, Axis...>) {
+    return action(int(index[Axis])...);
   }
 };
 

@@ -60,10 +60,6 @@ template <class T> struct Span {
   }
   // For a functor: with the indices of the array in full, this pointer leads to the piece's part of that share.
   __device__ __forceinline__ T* base(int share) const { return at(share) - (share * share_size + origin); }
-
-  __device__ __forceinline__ bool in_vectors() const {
-    return (reinterpret_cast<uintptr_t>(memory.data) | count * sizeof(T) | (shares > 1 ? apart * sizeof(T) : 0)) % 16 == 0;
-  }
 };
 
 // For a functor whose pointers stay as they are.

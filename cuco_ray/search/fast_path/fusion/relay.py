@@ -1,12 +1,12 @@
 """A chain as one kernel of relay.cuh: where each buffer's piece lies, and which stages come between two meetings."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from cuco_ray.codegen.cxx import c_type
 from cuco_ray.codegen.domain import ONE, ZERO, count
-from cuco_ray.codegen.functor import Form, functor
+from cuco_ray.codegen.functor import BYTES_IN_FLIGHT, Form, batch_for, functor
 from cuco_ray.model import graph
 from cuco_ray.model.dtypes import ITEM_SIZES
 from cuco_ray.model.size import Size
@@ -17,7 +17,6 @@ from cuco_ray.search.fast_path.fusion.scope import Scope
 from cuco_ray.search.fast_path.fusion.step import RANKS, Fusion, Move
 
 _FLAT_GRAIN = 64  # so that pieces start on a cache line
-_BYTES_IN_FLIGHT = 64  # of a thread
 _MANY_TERMS = 96  # with more, a functor needs more than the 80 registers that 768 threads leave it
 
 
@@ -118,7 +117,7 @@ class _Writer:
             grain=_FLAT_GRAIN if chain.is_flat else 1,
             threads=scope.knob("threads", 512 if few else 256, (128, 256, 512, 1024)),
             resident=scope.knob("resident", 512 if heavy or few else 768, (512, 768, 1024, 2048), "threads on an SM"),
-            piece_kib=scope.knob("piece_kib", 64, (16, 32, 64, 128, 256), "what a block touches for a piece"),
+            piece_kib=scope.knob("piece_kib", 256, (64, 128, 256, 512, 1024), "what a block touches for a piece"),
             prefetch=scope.knob("prefetch", 1, (0, 1)) if prefetched else "false",
             prefetched=prefetched,
             arrays=list(self.arrays.values()),
@@ -228,7 +227,7 @@ class _Writer:
         whole_vectors = share if self.chain.is_flat else share / self.chain.units
         usual = functor(loop, step.buffers, step.domain, scope.dims, {b: b for b in loop.reads | loop.writes})
         lanes = usual.lanes[0]
-        if not usual.columns and usual.fetched > _BYTES_IN_FLIGHT:
+        if not usual.columns and usual.fetched > BYTES_IN_FLIGHT:
             lanes = min(lanes, 4)  # or it runs out of registers
         if not usual.columns and step.domain.typical(whole_vectors) % lanes:
             lanes = 1
@@ -239,11 +238,11 @@ class _Writer:
             needs = made.needs | (set() if made.columns else {whole_vectors})
             self.multiples |= {size * (8 // made.lanes[0]) for size in needs if size.number is None}
         name = scope.names.new(f"pass{len(self.passes) + 1}")
-        self.passes.append({"name": name, "called": called, "shares": "ranks" if member.by_share else "1"})
+        self.passes.append({"name": name, "called": called, "by_share": member.by_share})
         values = {
             "name": name,
             "called": called,
-            "batch": max(min(_BYTES_IN_FLIGHT // max(made.fetched, 1), 4), 1) if not loop.row_wise else 1,
+            "batch": batch_for(made.fetched) if not loop.row_wise else 1,
             "bound": [(called.fields[buffer], span) for buffer, span in spans.items()],
         }
         reads, writes = ({spans[b].array.name if b in spans else b for b in each} for each in (loop.reads, loop.writes))
@@ -284,7 +283,7 @@ class _Writer:
         return list(found.values())
 
     def _footprint(self) -> Size:
-        """The bytes that all pieces together touch."""
+        """The bytes that all pieces together touch. Collectives side by side count once, so that no stage is short."""
         step, touched = self.step, dict[str, Size]()
         for move in self.chain.moves.values():
             touched |= {move.send.buffer: move.sent, move.recv.buffer: move.received}
@@ -293,4 +292,6 @@ class _Writer:
                 touched[name] = min(
                     step.elements(name), count(indexing.sizes(member.loop.extents)), key=step.domain.typical
                 )
-        return sum((size * ITEM_SIZES[step.buffers[name].dtype] for name, size in touched.items()), ZERO)
+        total = sum((size * ITEM_SIZES[step.buffers[name].dtype] for name, size in touched.items()), ZERO)
+        beside = Counter(self.start[at] for at in self.chain.moves if not self.chain.by_mail(at))
+        return total if (most := max(beside.values(), default=1)) == 1 else Size.call("//", total, most)
