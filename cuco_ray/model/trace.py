@@ -21,6 +21,7 @@ class Task:
     blocks: int = 0
     threads: int = 0  # of each block
     # Only the simulator counts the rest.
+    entry: int = 0  # the site where its CUDA kernel begins, if it was launched by address
     tensor_flops: float = 0  # scaled to bfloat16's rate
     instructions: float = 0
     memory_bytes: int = 0  # loaded from and stored to the rank's own memory

@@ -20,13 +20,13 @@ from cuco_ray.backends.sim.ladder import MINIATURE_BYTES, Dims, Ladder, with_sim
 from cuco_ray.backends.sim.lines import Line, inlined_at
 from cuco_ray.backends.sim.machine import GPU_SMS, Machine
 from cuco_ray.backends.sim.session import simulate
-from cuco_ray.backends.sim.tracing import SCOUTED_BYTES, bare, explained, grids_at, rates_of
+from cuco_ray.backends.sim.tracing import SCOUTED_BYTES, bare, explained, launches_at, rates_of
 from cuco_ray.errors import CucoError
 from cuco_ray.judge import plan
 from cuco_ray.judge.cases import CaseMaker
 from cuco_ray.judge.profile import summary
 from cuco_ray.judge.profile.bound import Rates, link_us
-from cuco_ray.judge.profile.diagnoses import dearest, diagnose
+from cuco_ray.judge.profile.diagnoses import OF_SMALL_SIZES, beside_larger, dearest, diagnose
 from cuco_ray.judge.profile.evidence import Evidence
 from cuco_ray.judge.profile.projection import COLLECTIVE_US, projected
 from cuco_ray.judge.profile.traffic_flaws import excess_traffic, read_by_tiles
@@ -137,7 +137,7 @@ class _Counter:
             for self._sms in sorted({min(setup.job.sim.sms, home.sms), home.sms}):  # it may need all of them
                 if report := self._run(self._dims, self._sms):
                     self._report, self.exact = report, self._dims == ladder.top
-                    self.bytes = ladder.bytes(self._dims)
+                    self.bytes, self._largest = ladder.bytes(self._dims), self._dims
                     tiled = any(task.tensor_flops for task in report.tasks)
                     self.reads_by_tiles = tiled and any(flow.reads for flow in report.flows)
                     self.multiplies = any(task.kind == "library" for task in report.tasks)
@@ -178,18 +178,21 @@ class _Counter:
 
     def diagnoses(self, baseline: "_Counter", total_us: float) -> list[Diagnosis]:
         """Each costs the same share of the measured step as of the modelled one."""
+        found = self._diagnoses(self._dims, baseline, total_us)
+        if self._largest != self._dims and any(one.flaw in OF_SMALL_SIZES for one in found):
+            return beside_larger(found, self._diagnoses(self._largest, baseline, total_us))
+        return found
+
+    def _diagnoses(self, dims: Dims, baseline: "_Counter", total_us: float) -> list[Diagnosis]:
         job, machine = self.setup.job, self._machine(self._sms)
-        if not (theirs := baseline._run(self._dims, self._sms)):
+        if not (ours := self._run(dims, self._sms)) or not (theirs := baseline._run(dims, self._sms)):
             return []
-        trace = explained(job, self._build, machine, self._report)
-        evidence = Evidence(
-            trace, bare(machine, theirs), rates_of(job, machine), bool(job.workload.roles), miniature=True
-        )
-        where = f"Modelled at {', '.join(f'{dim} = {size}' for dim, size in self._dims.items())} on {self._sms} SMs"
+        trace, roles = explained(job, self._build, machine, ours), bool(job.workload.roles)
+        evidence = Evidence(trace, bare(machine, theirs), rates_of(job, machine), roles, miniature=True)
+        where = f"Modelled at {', '.join(f'{dim} = {size}' for dim, size in dims.items())} on {self._sms} SMs"
+        scale = total_us / trace.total_us
         return [
-            one.model_copy(
-                update={"evidence": f"{where}: {one.evidence}", "cost_us": total_us * one.cost_us / trace.total_us}
-            )
+            one.model_copy(update={"evidence": f"{where}: {one.evidence}", "cost_us": scale * one.cost_us})
             for one in diagnose(evidence)
         ]
 
@@ -210,6 +213,8 @@ class _Counter:
             if not (report := self._run(self._dims | {dim: size}, self._sms)):
                 continue
             grown = self._totals(report)
+            if grown[0] > self._totals(self._run(self._largest, self._sms) or report)[0]:
+                self._largest = self._dims | {dim: size}
             power = np.log(factor := _ratio(grown, base)) / math.log(size / start)
             before = max((other for other in sizes if other < size), default=start)
             unclear = size < full and abs(power[0] - round(power[0])) > 0.05
@@ -222,7 +227,10 @@ class _Counter:
     def _launches(self, dims: Dims) -> set[Line]:
         """Their lines, which the instances of a template share."""
         shape, job = self.setup.shape_of(dims), self.setup.job
-        chains = inlined_at(job, self._build, sorted(grids_at(job, self._build, self.setup.home, shape)))
+        sites = {
+            site for one in launches_at(job, self._build, self.setup.home, shape) for site in (one.site, one.entry)
+        }
+        chains = inlined_at(job, self._build, sorted(sites - {0}))
         return {line for chain in chains.values() for line in chain}
 
     def _traffic(self, report: wire.Report) -> Traffic:

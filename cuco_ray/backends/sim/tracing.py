@@ -17,11 +17,11 @@ from cuco_ray.judge import plan
 from cuco_ray.judge.cases import Case
 from cuco_ray.judge.profile.bound import Rates
 from cuco_ray.model.job import Job
-from cuco_ray.model.source import code_only, read_directive
-from cuco_ray.model.trace import Trace
+from cuco_ray.model.source import read_directive
+from cuco_ray.model.trace import Task, Trace
 
 SCOUTED_BYTES = 900 << 20
-_LAUNCH = re.compile(r"(\w+)\s*(?:<[^<>]*>)?\s*<<<|\b(?:launch|cudaLaunch\w*Kernel)\(\s*(?:\(void\s*\*\)\s*)?(\w+)")
+_LAUNCH = re.compile(r"(\w+)\s*(?:<[^<>]*>)?\s*<<<")
 _KERNEL = re.compile(r"__global__\s+void\s+(?:__\w+\([^{;]*?\)\s+)*(\w+)\s*\(")
 
 
@@ -62,27 +62,26 @@ def bare(machine: Machine, report: wire.Report) -> Trace:
 
 def explained(job: Job, build: Build, machine: Machine, report: wire.Report) -> Trace:
     sites = {one.site for records in (report.tasks, report.events, report.path, report.flows) for one in records}
-    chains, own = inlined_at(job, build, sorted(sites - {0})), files_of(job, build)
+    chains, own = (
+        inlined_at(job, build, sorted((sites | {task.entry for task in report.tasks}) - {0})),
+        files_of(job, build),
+    )
     texts = {Path(name).name: text for name, text in headers.included(build.source, job).items()} | own
 
-    def name(site: int) -> str:
-        for file, number in chains.get(site, ()):
-            # A launch may begin a line or two before the one that it is reported at.
-            lines = texts.get(file, "").split("\n")[max(number - 3, 0) : number]
-            found = [match[1] or match[2] for match in _LAUNCH.finditer("\n".join(lines))]
-            if found and found[-1] != "kernel":
-                return found[-1]
-        # A part launches it, from a function that is not inlined. A file's only kernel needs no more.
-        kernels = _KERNEL.findall(code_only(build.source))
-        return kernels[0] if len(kernels) == 1 and not launched_here else f"the kernel of {places.get(site, 'a part')}"
+    def name(task: Task) -> str:
+        """A kernel's head, or its launch, may begin a few lines before the one that it is reported at."""
+        for pattern, lines in ((_KERNEL, chains.get(task.entry, [])[-1:]), (_LAUNCH, chains.get(task.site, []))):
+            for file, number in lines:
+                if found := pattern.findall("\n".join(texts.get(file, "").split("\n")[max(number - 4, 0) : number])):
+                    return str(found[-1])
+        return f"the kernel of {places[task.site]}" if task.site in places else "a kernel"
 
     def place(chain: list[Line]) -> str:
         lines = [line for line in chain if line[0] in own and "CUCO_KERNEL" not in text_of(own, line)]
         return label(next((line for line in lines if line[0] == "kernel.cu"), (lines or chain)[0]))
 
-    launched_here = "<<<" in code_only(build.source)
     places = {site: place(chain) for site, chain in chains.items() if chain}
-    tasks = [replace(task, name=name(task.site)) if task.kind == "launch" else task for task in report.tasks]
+    tasks = [replace(task, name=name(task)) if task.kind == "launch" else task for task in report.tasks]
     narrow = any(0 < task.blocks * min(task.threads, 128) <= 64 * machine.sms for task in tasks)
     return replace(
         bare(machine, report),
@@ -96,15 +95,15 @@ def explained(job: Job, build: Build, machine: Machine, report: wire.Report) -> 
 def _widest_grids(job: Job, build: Build, machine: Machine) -> dict[int, tuple[int, int]]:
     sizes = {name: job.workload.bytes_per_rank(name, machine.ranks) for name in job.workload.shapes}
     shape = max((name for name in sizes if sizes[name] <= SCOUTED_BYTES), key=sizes.__getitem__)
-    return grids_at(job, build, machine, shape)
+    grids = sorted(launches_at(job, build, machine, shape), key=lambda grid: grid.blocks)
+    return {grid.site: (grid.blocks, grid.threads) for grid in grids}
 
 
-def grids_at(job: Job, build: Build, machine: Machine, shape: str) -> dict[int, tuple[int, int]]:
-    """The most blocks of each launch, with their threads, by site. Only the host's code runs."""
+def launches_at(job: Job, build: Build, machine: Machine, shape: str) -> Sequence[wire.Launched]:
+    """Only the host's code runs."""
     case = Case(1, shape, job.workload.largest_dims(shape, machine.ranks), [{}] * machine.ranks, plan.Draw(0))
     how = wire.Mode(1e9, scouting=True, skipped_launches=1 << 30)
-    grids = simulate(job, machine, shape, [case], [wire.Cue(0, 0, prepare=True)], build, how).report.grids
-    return {grid.site: (grid.blocks, grid.threads) for grid in sorted(grids, key=lambda grid: grid.blocks)}
+    return simulate(job, machine, shape, [case], [wire.Cue(0, 0, prepare=True)], build, how).report.grids
 
 
 def _chunks(source: str, chains: dict[int, list[Line]]) -> dict[int, int]:

@@ -144,6 +144,7 @@ class Jump:
 @dataclass(frozen=True)
 class Launched:
     site: int
+    entry: int
     blocks: int
     threads: int
 

@@ -23,6 +23,13 @@ def _untiled_excess(step: Evidence, late: int) -> float:
     return times.pop(late) - max(times)
 
 
+def _busy(step: Evidence, rank: int) -> float:
+    """Until its last task begins, and from then on at work or asleep."""
+    before = (0.0, max((task.start for task in step.tasks(rank) if task.kind != "collective"), default=0))
+    libraries = [task for task in step.tasks(rank) if task.kind == "library"]
+    return periods.length([before, *step.events("work", "sleep", rank=rank), *libraries])
+
+
 def extra_tasks(step: Evidence) -> Diagnosis | None:
     """One rank alone runs something before its last task."""
     if step.roles or step.trace.ranks < 2:
@@ -52,6 +59,8 @@ def late_rank(step: Evidence) -> Diagnosis | None:
         cost = min(cost, step.path_us("sleep", rank=late))  # its work is meant to be more
     elif step.tiled() and cost < 0.3 * step.total:
         cost = min(cost, step.path_us("sleep", rank=late) + _untiled_excess(step, late))
+    if step.trace.path:  # the last to be served waits longest, but nobody is late
+        cost = min(cost, -3 * _lateness([_busy(step, rank) for rank in range(step.trace.ranks)], late))
     if cost < max(0.1 * step.total, 2 * step.rates.link_latency_us):
         return None
     waiter = max(range(step.trace.ranks), key=step.stalls.__getitem__)

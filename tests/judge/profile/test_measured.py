@@ -17,6 +17,7 @@ from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.run import finals
 from cuco_ray.run.ledger import Ledger
 from cuco_ray.run.starting import add_baseline
+from cuco_ray.search.fast_path.rules import lower_by_rules
 from cuco_ray.search.slow_path.island import Island
 from cuco_ray.store.journal import Journal
 from tests.backends.cuda.scripted import install, job_on, kernel
@@ -87,6 +88,14 @@ def test_a_kernel_that_reads_its_peers_twice_loses_to_a_slower_one_that_sends_on
     assert "ranks by the lower of its speed-up here" in plan.system and "PCIe 4" in plan.system
     assert "of the bound's speed" in plan.task and f"but it ranks as {twice.score:.3f}" in plan.task
     assert "Aim your change at this diagnosis: The same data is sent twice" in plan.task
+
+
+def test_traffic_is_counted_where_the_timed_shapes_own_kernels_run(start):
+    """The lowered all-gather mails small data, with flags that double it."""
+    job, evaluator, hardware = start("none")
+    source = lower_by_rules(job.workload, "lsa", direct=True)
+    profile = counting.completed(evaluator.judge(kernel(40), "full").profile, job, hardware, source)
+    assert profile.link_bytes == profile.baseline.link_bytes == ((0, 4 << 17), (4 << 17, 0))
 
 
 @pytest.mark.parametrize("link", ["none", "auto"])

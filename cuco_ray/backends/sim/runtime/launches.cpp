@@ -141,8 +141,10 @@ cudaError_t cuco_sim::launch(const Launch& how, const void* kernel, void* closur
   ENTER();
   Grid grid{how, {closure, drop}, bytes, run};
   check_launch(grid.how, kernel);
-  if (mode.scouting && self->step) report.grids.push_back({self->site, int64_t(volume(how.grid)), int64_t(volume(how.block))});
-  sim::submit(how.stream, "a kernel", machine.host_launch, [grid = grid]() mutable {
+  const Site entry = kernel ? static_cast<const char*>(kernel) - self->rank->library : 0;
+  if (mode.scouting && self->step) report.grids.push_back({self->site, entry, int64_t(volume(how.grid)), int64_t(volume(how.block))});
+  sim::submit(how.stream, "a kernel", machine.host_launch, [grid = grid, entry]() mutable {
+    TRACE(name_kernel(entry));
     grid.stream = &running_stream();
     run_grid(grid);
   });

@@ -110,6 +110,10 @@ void end_operation() {
   if (Task* own = task()) own->end = self->time - origin;
 }
 
+void name_kernel(Site entry) {
+  if (task()) task()->entry = entry;
+}
+
 void begin_grid(const cuco_sim::Launch& how) {
   if (!task()) return;
   task()->start = self->time - origin;

@@ -28,6 +28,7 @@ void keep_path();  // the running actor has ended the step, if none ends it late
 void begin_operation(const char* what);
 void end_operation();
 int operation_of(Key agent);  // -1 for the host and the network
+void name_kernel(Site entry);
 void begin_grid(const cuco_sim::Launch& how);
 void end_thread();
 void end_block();
