@@ -153,7 +153,7 @@ class _Reader:
             return None
 
         given = dict(zip(_PRODUCTS[name].split(), site.arguments, strict=True))
-        words = {
+        words: dict[str, str] = {
             key: values.word(given[key], path)
             for key in ("ta", "tb", "alpha", "beta", "at", "bt", "ct")
             if key in given

@@ -162,7 +162,7 @@ def _epilogue(step: Step, at: int, view: graph.View, shape: Shape) -> Epilogue |
     if any(store.adds and store.buffer == view.buffer for store in node.stores):
         return None
     loop, given = indexing.over(node, step.domain, view.buffer, shape), step.alias(view.buffer)
-    return loop and Epilogue(at, indexing.renamed(loop, loaded={view.buffer: given}), given)
+    return Epilogue(at, indexing.renamed(loop, loaded={view.buffer: given}), given) if loop else None
 
 
 def only_reader(step: Step, at: int, view: graph.View, nodes: set[int]) -> int | None:

@@ -144,7 +144,7 @@ class _Writer:
     def _cells(self, at: int, view: graph.View, in_shares: bool, side: str) -> _Array:
         return self._array((at, side), f"{view.buffer}_{side}", view.buffer, self.chain.moves[at].count, in_shares)
 
-    def _stage(self, level: int, at: int, kind: str, *, to: _Span | None = None, source: _Span, **values: Any) -> None:
+    def _stage(self, level: int, at: int, kind: str, *, to: _Span | None, source: _Span, **values: Any) -> None:
         move = self.chain.moves[at]
         reads, writes = {source.array.name, move.send.buffer}, {to.array.name} if to else set()
         writes |= {move.recv.buffer} if to and to.array.memory else set()
@@ -156,7 +156,7 @@ class _Writer:
         name = self.scope.names.new(f"{move.send.buffer}_mail")
         self.mails.append({"name": name, "type": source.array.type, "width": source.array.width})
         peers = {"target": move.target and self._peer(move.target), "sender": move.source and self._peer(move.source)}
-        self._stage(self.start[at], at, "post", source=source, mail=name, **peers)
+        self._stage(self.start[at], at, "post", to=None, source=source, mail=name, **peers)
         self._stage(self.end[at], at, "collect", to=to, source=source, mail=name, **peers)
 
     def _peer(self, rank: str) -> str:

@@ -42,11 +42,9 @@ def match(step: Step, at: int) -> Fusion | None:
             scope.need(size, divisor)
         scope.include("channel.cuh")
         scope.agree(form, move.op, product.batch)
-        if form == "deal":
-            dealer, sent = _dealer(step, fed, move)
-            before, after = None, dealer.called(scope, fed.dtype, striped=sent)
-        else:
-            before, after = (each and each.called(scope, fed.dtype) for each in (fed.between, sink))
+        last, sent = _dealer(step, fed, move) if form == "deal" else (sink, "")
+        before = fed.between.called(scope, fed.dtype) if fed.between and form != "deal" else None
+        after = last.called(scope, fed.dtype, striped=sent) if last else None
         gemm = products.gemm(scope, product, fed.dtype, pace=70 if form == "push" and not before else 0)
         return scope.render(
             "product_then_move.cuh.j2", form=form, move=move, product=product, gemm=gemm, before=before, after=after

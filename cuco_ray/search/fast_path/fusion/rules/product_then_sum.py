@@ -32,7 +32,7 @@ def match(step: Step, at: int) -> Fusion | None:
     nodes, sink, reader = {*fed.nodes, at}, None, None
     if scatters:
         form, sink = "scatter", products.consumer(step, at, move.recv, (product.m / RANKS, product.n), nodes)
-        reader = sink and sink.at
+        reader = sink.at if sink else None
     else:
         # Unless the sums belong in a window, they stay with their owners, and whoever uses them reads them there.
         addressable = step.backend == "lsa" and step.domain.at_most(move.count, 1 << 30)
@@ -44,7 +44,7 @@ def match(step: Step, at: int) -> Fusion | None:
             scope.need(size, divisor)
         scope.include("gemm_sum.cuh")
         scope.agree(form, move.reduction)
-        after = sink and sink.called(scope, fed.dtype)
+        after = sink.called(scope, fed.dtype) if sink else None
         if form == "owners":
             sums = step.alias(move.recv.buffer, "sums")
             loop = indexing.copying(step.domain, sums, move.recv.buffer, fed.dtype, [move.count], move.recv.offset)
