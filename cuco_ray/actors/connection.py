@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from cuco_ray.backends import cache
 from cuco_ray.backends.cuda.devices import count_gpus
 from cuco_ray.backends.process import on_exit
 from cuco_ray.errors import InputError, SetupError
@@ -27,12 +28,14 @@ _USERS_HOME = "CUCO_RAY_USERS_HOME"
 _MARK = "CUCO_RAY_PRIVATE_RAY"  # in the environment of a private Ray's processes, with its own folder as the value
 _LONGEST_TEMP = 16  # Ray's socket paths add about 90 bytes, and Unix allows 107
 
-# Ray's servers die with us, but its agents and workers would linger. Kill those marked $1, then remove the folders.
-_JANITOR = """mark=$1; shift
+# Ray's servers die with us, but its agents and workers would linger. Kill those marked $1. Then remove the builds
+# that they left unfinished in the cache $2, whose locks are now free, and the other folders.
+_JANITOR = """mark=$1 cache=$2; shift 2
 for _ in 1 2 3; do
   grep -lzxsF "$mark" /proc/[0-9]*/environ | xargs -r grep -lzs ^RAY_RAYLET_PID= | cut -d/ -f3 | xargs -r kill -KILL
   sleep 0.05
 done
+for draft in "$cache"/*/*.draft-*; do [ -d "$draft" ] && flock -n "${draft%.draft-*}.lock" rm -rf "$draft"; done
 rm -rf "$@"
 """
 
@@ -163,7 +166,7 @@ def _janitor() -> Iterator[tuple[str, str]]:
     logs = tempfile.mkdtemp(
         prefix="cuco-ray-", dir=base if len(bytes(base)) <= _LONGEST_TEMP and base.is_dir() else "/tmp"
     )
-    with on_exit(_JANITOR, f"{_MARK}={scratch}", scratch, logs):
+    with on_exit(_JANITOR, f"{_MARK}={scratch}", str(cache.root()), scratch, logs):
         yield scratch, logs
 
 

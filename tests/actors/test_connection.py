@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from ray._private import ray_constants
 
-from cuco_ray.actors.connection import loopback, return_home
+from cuco_ray.actors.connection import _janitor, loopback, return_home
+from cuco_ray.backends import cache
 
 
 def test_a_private_ray_gets_its_own_home_and_the_callers_settings_come_back(tmp_path, monkeypatch):
@@ -22,6 +23,18 @@ def test_a_private_ray_gets_its_own_home_and_the_callers_settings_come_back(tmp_
     assert ray_constants.ENABLE_RAY_CLUSTER
     assert dict(os.environ) == before
     assert not list(tmp_path.iterdir())
+
+
+def test_a_private_rays_end_removes_dead_builds_and_spares_live_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUCO_RAY_CACHE", str(tmp_path / "my cache"))
+    (dead := cache.root() / "sim" / f"{'0' * 32}.draft-x").mkdir(parents=True)
+
+    def fill(live):
+        with _janitor():
+            assert dead.exists()
+        assert live.exists() and not dead.exists()
+
+    assert cache.entry("sim", "1" * 32, fill).exists()
 
 
 OVERLAP = """
