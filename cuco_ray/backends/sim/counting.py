@@ -248,6 +248,8 @@ class _Counter:
 
     def _run(self, dims: Dims, sms: int) -> wire.Report | None:
         """One step on real inputs, since they may choose where data goes. None if it does not get through."""
+        if self._ladder.bytes(dims) == math.inf:  # the workload's expressions refuse these sizes
+            return None
         setup, shape = self.setup, self.setup.shape_of(dims)
         if (shape, sms) not in self._runs:
             self._runs[shape, sms] = None
