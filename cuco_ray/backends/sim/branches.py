@@ -22,6 +22,7 @@ _SCOUTED_BYTES = 900 << 20  # of address space; the runtime has 2 GiB, for scrat
 _MOST_LAUNCHES = 12
 _TIMED_SCOUT, _OTHER_SCOUT = 0.25, 0.03  # seconds of work for each launch
 _BUDGET, _SPARE_RUN = 2, 20  # times sim.probe_seconds: for all shapes that are not timed, and for one run of one
+_STRETCH, _STRETCH_RUN = 8, 4  # how many times longer a dimension gets, if that takes at most so many sim.probe_seconds
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,17 @@ class Branches:
     def check_timed(self, real_sms: int) -> None:
         for name in self._timed:
             self._cover(name, self._setup.home.ranks, real_sms)
+
+    def check_long_loops(self) -> None:
+        """Each dimension in turn far beyond the miniature's: a ring of buffers runs the same lines before it wraps."""
+        for name in self._timed:
+            ladder = self._ladder(name, self._setup.home.ranks)
+            miniature = self._miniature(ladder)
+            for dim, size in miniature.items():
+                sizes = sorted({rung[dim] for rung in ladder.rungs if size < rung[dim] < 2 * _STRETCH * size})
+                cheap = [dims for one in sizes if self._is_cheap(ladder, dims := miniature | {dim: one}, _STRETCH_RUN)]
+                if cheap and self._inspection.work < self._limit:
+                    self._run(ladder, cheap[-1], timed=False)
 
     def check_others(self, other_ranks: list[int]) -> None:
         """The other shapes, and the timed ones at other rank counts, as far as the budget goes."""

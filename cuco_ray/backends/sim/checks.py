@@ -2,9 +2,8 @@
 
 import os
 import random
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
-from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import age, pauses
 from cuco_ray.backends.sim.branches import Branches
 from cuco_ray.backends.sim.compiler import compile_kernel
@@ -45,14 +44,38 @@ def carry_out(inspection: Inspection, depth: Depth, arch: str) -> None:
     if depth == "full":
         _check_deeper(inspection, checks, share)
     elif depth == "final":
-        # Nothing else runs beside a final check, so it has the other cores too.
-        pool = ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_SPARE_CORES))
-        try:
-            guarded = pool.submit(compile_kernel, setup.job, inspection.build.source, arch, guard_locals=True)
-            _check_deeper(inspection, checks, share, pool)
-            _check_locals(inspection, guarded.result(), pool)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with _Final(inspection, arch) as final:
+            _check_deeper(inspection, checks, share, final)
+
+
+class _Final(ThreadPoolExecutor):
+    """Nothing else runs beside a final check, so it has the other cores too. One of them makes a second build."""
+
+    def __init__(self, inspection: Inspection, arch: str) -> None:
+        super().__init__(min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_SPARE_CORES))
+        self._passed = inspection
+        self._guarded = self.submit(compile_kernel, inspection.job, inspection.build.source, arch, guard_locals=True)
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown(cancel_futures=True)
+
+    def check_locals(self) -> None:
+        """At the shapes that have passed. An index beyond a thread's own array shows only in the second build."""
+        passed, guarded = self._passed, self._guarded.result()
+        if isinstance(guarded, Verdict):
+            raise Failed(Finding("machine" if guarded.retry else "unchecked", guarded.message))
+        inspection = Inspection(passed.setup, guarded, passed.job.sim.seconds)
+        runs = [
+            (shape, ranks, plan.opening()[:1], passed.usual_sms(ranks))
+            for (shape, ranks), work in passed.step_work.items()
+            if shape == "sim" or work < passed.probe_seconds / 4
+        ]
+        for run in reversed(runs[1:]):
+            inspection.foresee(self, *run)
+        for run in runs:
+            result = inspection.attempt(*run)
+            if result.finding and result.finding.cause == "out of bounds":
+                inspection.require(result)
 
 
 def _plan(inspection: Inspection, affordable_steps: int, share: float) -> list[plan.Check]:
@@ -78,17 +101,17 @@ def _other_ranks(setup: Setup) -> list[int]:
     return [ranks for ranks in counts if ranks != home.ranks and ranks % (home.ranks // home.team_size) == 0]
 
 
-def _check_deeper(inspection: Inspection, checks: list[plan.Check], share: float, pool: Executor | None = None) -> None:
+def _check_deeper(inspection: Inspection, checks: list[plan.Check], share: float, final: _Final | None = None) -> None:
     setup, job, ranks = inspection.setup, inspection.job, inspection.setup.home.ranks
     elsewhere = sorted((check for check in checks if check.ranks != ranks), key=lambda check: check.ranks)
     other_ranks, dear = [check.ranks for check in elsewhere], share <= _DEAR_SHARE
     long = next(check for check in checks if check.long)
     steps = [Cued(**vars(one), optional=at >= 2, aligned=at % _REST_EVERY == 2) for at, one in enumerate(long.steps)]
     how, sms = inspection.mode(job.sim.long_run_seconds * share), inspection.fewest_sms(ranks)
-    if pool:
+    if final:
         for check in elsewhere[1:]:
-            inspection.foresee(pool, check.shape, check.ranks, check.steps, inspection.usual_sms(check.ranks))
-        inspection.foresee(pool, long.shape, ranks, steps, sms, how)
+            inspection.foresee(final, check.shape, check.ranks, check.steps, inspection.usual_sms(check.ranks))
+        inspection.foresee(final, long.shape, ranks, steps, sms, how)
 
     for check in elsewhere[:1]:
         inspection.require(inspection.run(check.shape, check.ranks, check.steps))
@@ -97,11 +120,16 @@ def _check_deeper(inspection: Inspection, checks: list[plan.Check], share: float
     _with_real_sms(inspection, fewest_ranks, min(real_sms, GPU_SMS // 4) if dear else real_sms)
     branches = Branches(inspection)
     branches.check_timed(real_sms)
+    if final:
+        branches.check_long_loops()
+        final.check_locals()
     for check in elsewhere[1:]:
         inspection.require(inspection.run(check.shape, check.ranks, check.steps))
     if not dear:
         branches.check_others(other_ranks)
     branches.leave_notes()
+    if final:
+        final.check_locals()
     pauses.check(inspection)
     for check in (check for check in checks if (last := check.steps[-1].draw).sizes and not last.values.value):
         pauses.between_sizes(inspection, check)
@@ -122,21 +150,3 @@ def _with_real_sms(inspection: Inspection, ranks: int, sms: int) -> None:
             inspection.require(result, f"It passes with {inspection.usual_sms(ranks)} SMs. Size everything by ctx.sms.")
             return inspection.note(f"a step with {some} SMs a rank")
         inspection.note(f"not run with {some} SMs, whose threads are too many for the simulator")
-
-
-def _check_locals(passed: Inspection, guarded: Build | Verdict, pool: Executor) -> None:
-    """An index beyond a thread's own array shows only in a second build, which is too dear for every champion."""
-    if isinstance(guarded, Verdict):
-        raise Failed(Finding("machine" if guarded.retry else "unchecked", guarded.message))
-    inspection = Inspection(passed.setup, guarded, passed.job.sim.seconds)
-    runs = [
-        (shape, ranks, plan.opening()[:1], passed.usual_sms(ranks))
-        for (shape, ranks), work in passed.step_work.items()
-        if shape == "sim" or work < passed.probe_seconds / 4
-    ]
-    for run in reversed(runs[1:]):
-        inspection.foresee(pool, *run)
-    for run in runs:
-        result = inspection.attempt(*run)
-        if result.finding and result.finding.cause == "out of bounds":
-            inspection.require(result)

@@ -143,6 +143,12 @@ def test_a_race_in_a_branch_that_only_a_large_shape_takes(simulator, code, defau
     expect(verdict, "writes it at line 7.*stand in for the shape default")
 
 
+def test_the_final_check_finds_a_race_that_needs_a_larger_size_but_no_other_line(simulator):
+    source = simulator.blank(device="s.flags.as<int>()[blockIdx.x * 64 + (threadIdx.x >> (s.n >> 16))] = threadIdx.x;")
+    verdict = simulator.judge(source, "final", n=200, listed={"default": 1 << 20}, sim=BRIEF)
+    expect(verdict, "n=131072.*writes it at line 7.*stand in for the shape default")
+
+
 def test_a_kernel_may_count_on_what_holds_for_its_listed_shapes(simulator):
     source = simulator.blank(host="assert(s.n == 200 || s.n > 40000);")
     verdict = judge(simulator, source, listed={"default": 1 << 16})
