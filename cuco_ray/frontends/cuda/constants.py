@@ -14,7 +14,7 @@ Found = tuple[Syntax, Function, Path]  # an expression, the function that it sta
 _MAX_DEPTH = 40
 _TYPE_SIZES = {"bf16": 2, "__nv_bfloat16": 2, "nv_bfloat16": 2, "half": 2, "__half": 2, "fp16": 2, "float": 4}
 _CONVERSION = re.compile(r"\w+_cast|u?int\d*(_t)?|s?size_t|long|unsigned|float|double|_*half|__float2\w+")
-_WORLD = re.compile(r"(?i)(n|num)?_?(ranks|gpus|devs|devices|pes)|world(_?size)?|tp(_?size)?")
+_WORLD = re.compile(r"(?i)(n|num)?_?(ranks|gpus|devs|devices|pes|procs)|(world|tp|comm|mpi)?_?(size)?")
 
 
 class Unknown(Exception):

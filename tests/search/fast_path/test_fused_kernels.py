@@ -57,3 +57,15 @@ def test_on_a_gpu(name):
     settings = config.load({"judge": {"simulate": False}})
     job = api.make_job(EXAMPLES / "torch" / f"{name}.py", settings, backend="cuda", ranks=2)
     assert failures(job, sources_of(job)) == []
+
+
+def test_swiglu_is_found_however_it_is_written(tmp_path):
+    pytest.importorskip("torch")
+    text = (EXAMPLES / "torch" / "sequence_parallel_mlp.py").read_text()
+    assert "F.silu(gate) * up" in text
+    for name, gating in {"same": "up * gate * torch.sigmoid(gate)", "swapped": "F.silu(up) * gate"}.items():
+        (tmp_path / f"{name}.py").write_text(text.replace("F.silu(gate) * up", gating))
+        job = api.make_job(tmp_path / f"{name}.py", config.load(None), backend="sim", ranks=2)
+        source = sources_of(job)[0]
+        assert ("Activation::swiglu" in source) == (name == "same")
+        assert name != "same" or failures(job, [source]) == []

@@ -3,7 +3,7 @@
 from cuco_ray.codegen.domain import count
 from cuco_ray.model import graph
 from cuco_ray.model.size import Size
-from cuco_ray.search.fast_path.fusion import indexing, products
+from cuco_ray.search.fast_path.fusion import gating, indexing, products
 from cuco_ray.search.fast_path.fusion.rules import on_the_way
 from cuco_ray.search.fast_path.fusion.scope import Scope
 from cuco_ray.search.fast_path.fusion.step import RANKS, Fusion, Misfit, Step
@@ -47,6 +47,8 @@ def match(step: Step, at: int) -> Fusion | None:
     ):
         raise Misfit("the result overwrites what is still being sent")
     sink = products.consumer(step, product.at, product.out, product.shape, nodes)
+    gate = None if sink or weights else gating.gated(step, product, nodes)
+    multiples += [(product.n, Size.of(16))] * bool(gate)
 
     def write(scope: Scope) -> str:
         for size, divisor in multiples:
@@ -59,12 +61,15 @@ def match(step: Step, at: int) -> Fusion | None:
             move=move,
             product=product,
             other=other,
+            gated=bool(gate),
+            result=gate[1] if gate else product.out,
+            columns=product.n / 2 if gate else product.n,
             rows=(product.n if weights else product.m) / RANKS,
             kept=step.readers(at, move.recv.buffer) != [product.at],
             gemm=products.gemm(scope, product, step.dtype(product.out), pace=0, pairs=not weights),
             after=sink and sink.called(scope, step.dtype(product.out)),
         )
 
-    joined = nodes | (sink.nodes if sink else set())
+    joined = nodes | (sink.nodes if sink else {gate[0]} if gate else set())
     few_rows = step.domain.typical(product.m if weights else product.m / RANKS) < products.TILE_ROWS // 2
-    return Fusion("gathering", [NAME, *[on_the_way.NAME] * bool(sink)], frozenset(joined), write, few_rows)
+    return Fusion("gathering", [NAME, *[on_the_way.NAME] * (len(joined) > 2)], frozenset(joined), write, few_rows)
