@@ -54,8 +54,9 @@ def load(
     if (own := _file_of(workload)) and not (isinstance(source, str | os.PathLike) and own.samefile(document.name)):
         layers.insert(0, _safe_part(_document(own), functools.reduce(_merged, layers)))
     given = functools.reduce(_merged, layers)
-    if _holder(given, "search.candidates") and not _holder(given, "search.patience"):
-        layers.append({"search": {"patience": None}})  # as SearchSettings would, but `base` has a value for everything
+    for early in ("patience", "near_bound"):
+        if _holder(given, "search.candidates") and not _holder(given, f"search.{early}"):
+            layers.append({"search": {early: None}})  # as SearchSettings would, but `base` has a value for everything
     values = functools.reduce(_merged, layers, base.model_dump() if base else {})
     return _anchored(validate(Config, values, document, overriding=flags))
 

@@ -38,6 +38,7 @@ def test_a_given_number_of_candidates_turns_patience_off():
     number = {"search": {"candidates": 100}}
     assert config.load().search.patience
     assert config.load(None, number, base=config.load()).search.patience is None
+    assert config.load(None, number, base=config.load()).search.near_bound is None
     assert config.load(config.Config.model_validate(number)).search.patience is None
     assert config.load({"search": {"patience": 9}}, number).search.patience == 9
 

@@ -195,7 +195,7 @@ def means() -> Means:
 
     def works(*options: str, files: Sequence[int] = ()) -> bool:
         with tempfile.TemporaryDirectory(prefix="cuco-") as folder:
-            command = [_warden(), "-r1", f"-s{folder}", "-F1", *options, "--", "/bin/sh", "-c", ":"]
+            command: Command = [_warden(), "-r1", f"-s{folder}", "-F1", *options, "--", "/bin/sh", "-c", ":"]
             with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=files) as warden:
                 return warden.stdout is not None and warden.stdout.read() == b"status 0\n"
 

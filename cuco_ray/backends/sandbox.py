@@ -33,7 +33,15 @@ _SECRET = re.compile(r"TOKEN|SECRET|PASSW|API_KEY")
 _INSTALLED = ("bin", "sbin", "lib*", "include", "nvvm", "targets", "*-linux-gnu", "cuda*", "nvidia")
 _MPI_DATA = ("share/*mpi*", "share/pmix", "share/prte", "etc/*mpi*", "etc/pmix*", "etc/prte*")
 _FOR_ALL = ("/etc/ld.so.*", "/etc/alternatives", "/etc/localtime", "/dev/zero", "/dev/*random")
-_FOR_GPUS = ("/proc", "/sys", "/run/nvidia*", "/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf")
+_FOR_GPUS: tuple[str, ...] = (
+    "/proc",
+    "/sys",
+    "/run/nvidia*",
+    "/etc/passwd",
+    "/etc/group",
+    "/etc/hosts",
+    "/etc/nsswitch.conf",
+)
 _FOR_GPUS += ("/etc/nccl.conf", "/etc/libibverbs.d", "/etc/libnl*", "/etc/ucx", "/etc/nvidia")
 _GPU_DEVICES = ("/dev/nvidia*", "/dev/infiniband", "/dev/gdrdrv", "/dev/cxi*", "/dev/dxg")
 

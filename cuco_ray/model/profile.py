@@ -75,5 +75,6 @@ class Profile(Traffic):
     share_of_bound: float | None = None  # None for a kernel that beats `bound`, whose time is then bound_us
     diagnoses: tuple[Diagnosis, ...] = ()  # the dearest first
     projection: Projection | None = None
+    first_baseline_us: float | None = None  # as measured at the start: projections differ by traffic, not by noise
     timeline: tuple[Span, ...] = ()
     notes: tuple[str, ...] = ()

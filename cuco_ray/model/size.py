@@ -28,7 +28,7 @@ class Atom:
 
     def __init__(self, op: str, name: str = "", args: tuple["Size", ...] = ()) -> None:
         self.op, self.name, self.args = op, name, args
-        self.key = f"{name or '~' + op}({','.join(arg.key for arg in args)})"
+        self.key: str = f"{name or '~' + op}({','.join(arg.key for arg in args)})"
         inner = (arg.indices for arg in args)
         self.indices: frozenset[Atom] = frozenset([self]) if op == "index" else frozenset().union(*inner)
 
@@ -52,8 +52,8 @@ class Size:
         keyed = {"*".join(f"{atom.key}^{power}" for atom, power in each): each for each in terms if terms[each]}
         order = sorted(keyed, key=lambda key: (not key, key))
         self.terms = {keyed[key]: terms[keyed[key]] for key in order}
-        self.key = "+".join(f"{terms[keyed[key]]}*{key}" for key in order)
-        self.indices = frozenset().union(*(atom.indices for each in self.terms for atom, _ in each))
+        self.key: str = "+".join(f"{terms[keyed[key]]}*{key}" for key in order)
+        self.indices: frozenset[Atom] = frozenset().union(*(atom.indices for each in self.terms for atom, _ in each))
 
     @staticmethod
     def of(value: "Size | Atom | Number | str") -> "Size":

@@ -67,8 +67,9 @@ class Payload:
     def _hunks(self, row: Row) -> list[Any]:
         """Its changes from its parent, or from the baseline, as difflib's groups of opcodes."""
         after = self._sources[row["id"]]
-        lines = (text.removesuffix("\n").split("\n") for text in (self._sources.get(row["parent"] or 0, after), after))
-        return list(difflib.SequenceMatcher(None, *lines).get_grouped_opcodes())
+        before = self._sources.get(row["parent"] or 0, after)
+        old, new = (text.removesuffix("\n").split("\n") for text in (before, after))
+        return list(difflib.SequenceMatcher(None, old, new).get_grouped_opcodes())
 
     def _verdict(self, verdict: Verdict) -> Row:
         fields = verdict.model_dump(exclude={"checks", "retry", "topology", "profile"})

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from cuco_ray import wording
 from cuco_ray.config import Config
+from cuco_ray.model.links import aimed_at
 from cuco_ray.model.result import Ending, Result
 from cuco_ray.report.page import render
 from cuco_ray.run.finals import Choice
@@ -26,6 +27,8 @@ def conclude(run: Journal, choice: Choice, ended: Ending, config: Config, elapse
         notes.append(f"Times are for shape {', '.join(shapes)}: {', '.join(replaced)} is too large to time here.")
     if choice.best.id == 0 and ended not in ("interrupted", "failed"):
         notes.append(f"{'Nothing beat the baseline' if timed else 'No kernel was timed'}, so best.cu is the baseline.")
+    if choice.verdict.profile and not choice.verdict.projection and (link := aimed_at(job.judge, hardware)):
+        notes.append(f"The winner's traffic was not counted, so its speed-up may not hold on {link}.")
     if unjudged := len(run.unjudged()):
         notes.append(f"The machine failed {wording.count(unjudged, 'candidate')}, which a resume judges again.")
     return Result(

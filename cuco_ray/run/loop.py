@@ -10,6 +10,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 from cuco_ray.backends import cascade
+from cuco_ray.backends.interface import Build
 from cuco_ray.errors import SetupError
 from cuco_ray.model.candidate import source_hash
 from cuco_ray.model.hardware import Hardware
@@ -157,7 +158,9 @@ class Judging:
 
     def __init__(self, job: Job, pool: Pool, in_flight: int = 1) -> None:
         self.job, self.pool, self.pace = job, pool, Pace(pool, in_flight)
-        self._champions: dict[str, list[float]] = defaultdict(list)  # by topology: speed-ups that passed in full
+        # By topology: the champion's score, and those of would-be champions that the simulator is looking at.
+        self._best: dict[str, float] = defaultdict(lambda: 1.0)
+        self._claims: dict[str, dict[asyncio.Event, float]] = defaultdict(dict)
         self._load: Counter[tuple[object, ...]] = Counter()  # by kind of group
         self._unjudged_in_a_row = 0
 
@@ -194,30 +197,37 @@ class Judging:
             self.pace.evaluate.add(0)
             return _sound(built)
 
-        async with self.pool.group(hardware) as call:
-            to_beat = max([1.0, *self._champions[hardware.topology]])
-            with self.pace.evaluate.timing():
-                verdict = _sound(await call(cascade.evaluate, built, depth, to_beat))
+        verdict = await self._evaluate(built, depth, hardware)
+        if cascade.needs_confirming(self.job, verdict):
+            claims, settled = self._claims[verdict.topology], asyncio.Event()
+            claims[settled] = verdict.score or 0
+            try:
+                async with self.pool.builder() as call:
+                    verdict = _sound(await call(cascade.confirm, hardware, source, verdict))
+            finally:
+                del claims[settled]
+                settled.set()
+        self.crown(verdict)
+        return verdict
 
-        # A champion reigns while the simulator looks at it, so that lesser kernels get no full check meanwhile.
-        crowned, confirmed = self.crown(verdict), None
-        try:
-            if not cascade.needs_confirming(self.job, verdict):
-                return (confirmed := verdict)
-            async with self.pool.builder() as call:
-                return (confirmed := _sound(await call(cascade.confirm, hardware, source, verdict)))
-        finally:
-            if crowned:
-                self._champions[verdict.topology].remove(crowned)
-                if confirmed:
-                    self.crown(confirmed)  # its traffic may have lowered its score
+    async def _evaluate(self, built: Build, depth: Depth, hardware: Hardware) -> Verdict:
+        """A claim spares slower kernels the full check. They wait for it, since a race or its traffic may undo it."""
+        topology = hardware.topology
+        while True:
+            async with self.pool.group(hardware) as call:
+                claims = dict(self._claims[topology])
+                to_beat = max([self._best[topology], *claims.values()])
+                with self.pace.evaluate.timing():
+                    verdict = _sound(await call(cascade.evaluate, built, depth, to_beat))
+            for settled in claims if verdict.depth == "quick" else ():
+                if (verdict.score or 0) > self._best[topology]:
+                    await settled.wait()
+            if verdict.depth != "quick" or not claims or (verdict.score or 0) <= self._best[topology]:
+                return verdict
 
-    def crown(self, verdict: Verdict) -> float | None:
-        """Its score, if that is now one to beat."""
-        if verdict.depth == "quick" or not verdict.score:
-            return None
-        self._champions[verdict.topology].append(verdict.score)
-        return verdict.score
+    def crown(self, verdict: Verdict) -> None:
+        if verdict.depth != "quick" and verdict.score:
+            self._best[verdict.topology] = max(self._best[verdict.topology], verdict.score)
 
 
 def _sound(verdict: Verdict) -> Verdict:

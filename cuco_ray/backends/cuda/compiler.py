@@ -29,7 +29,15 @@ def compile_kernel(job: Job, arch: str, source: str, *, native_gin: bool = False
     options = [*options, "-shared", "-Xptxas=-v", "-Xcompiler=-fPIC,-fno-gnu-unique,-fvisibility=hidden"]
     options += ["-DNVTX_DISABLE", "-Xcompiler=-ffunction-sections"]  # NVTX and unreached code then import nothing
     options += ["-Xlinker=--as-needed,--gc-sections," + ",".join(f"--wrap={name}" for name in imports.wrapped())]
-    command = [tools.nvcc, "kernel.cu", "-o", building.PRODUCT, "-I.", *tools.compile_flags(arch), *options]
+    command: process.Command = [
+        tools.nvcc,
+        "kernel.cu",
+        "-o",
+        building.PRODUCT,
+        "-I.",
+        *tools.compile_flags(arch),
+        *options,
+    ]
     compiled = building.compile_cached(
         job,
         "nvcc",

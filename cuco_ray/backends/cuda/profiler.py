@@ -66,6 +66,7 @@ class Profiler:
         evidence = Evidence(trace, baseline_trace, self._rates, roles=bool(self._job.workload.roles))
         diagnoses = tuple(diagnose(evidence)) if trace.tasks else ()
         fields: dict[str, Any] = {"total_us": time.candidate_us, "speedup": time.speedup}
+        fields |= {"first_baseline_us": self._baseline_us}
         fields |= {"diagnoses": diagnoses, "notes": tuple(filter(None, notes))}
         return summary.of_kernel(baseline, trace, **fields), trace
 

@@ -63,7 +63,15 @@ def build_alone(job: Job, arch: str) -> bytes:
     """The baseline as a library that needs no peers. Raises SetupError."""
     tools = toolchain.find()
     files = {"alone.cu": _HOST.read_text(encoding="utf-8"), "baseline.cu": job.workload.baseline}
-    command = [tools.nvcc, "alone.cu", "-o", building.PRODUCT, "-I.", *tools.compile_flags(arch), "-shared"]
+    command: list[str | Path] = [
+        tools.nvcc,
+        "alone.cu",
+        "-o",
+        building.PRODUCT,
+        "-I.",
+        *tools.compile_flags(arch),
+        "-shared",
+    ]
     command += ["-DNVTX_DISABLE", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=--as-needed"]
     compiled = building.compile_cached(
         job,

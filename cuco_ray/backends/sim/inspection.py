@@ -162,7 +162,7 @@ class Inspection:
         chains = inlined_at(self.job, self.build, sites)
         seen, found = set[object](), {}
         for (shape, ranks), reached in self.points.items():
-            places = {(rank, site): (ranks, rank, *(chains.get(site) or [site])) for rank, site in reached}
+            places = {(rank, site): (ranks, rank, *(chains.get(site) or [("", site)])) for rank, site in reached}
             if new := {key: point for key, point in reached.items() if places[key] not in seen}:
                 found[shape, ranks] = new
             seen.update(places.values())

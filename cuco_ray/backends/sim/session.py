@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -60,8 +61,9 @@ def simulate(
         )
         for name, spec in workload.tensors.items()
     ]
+    facts: dict[str, Any] = {**dataclasses.asdict(machine), **machine.rates(job.sim)}
     model = wire.MachineModel(
-        **(dataclasses.asdict(machine) | machine.rates(job.sim)),
+        **facts,
         graph=workload.graph,
         seed=job.sim.seed,
         scratch_bytes=job.judge.scratch_gib * 2**30,

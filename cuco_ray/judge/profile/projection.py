@@ -22,7 +22,8 @@ def projected(profile: Profile, job: Job, hardware: Hardware) -> Profile:
     share = (
         hardware.sms / _GPU_SMS if hardware.timing == "modelled" else 1 / hardware.ranks if hardware.shared_gpu else 1
     )
-    baseline_us = (1 if job.sms else share) * profile.baseline.total_us + COLLECTIVE_US + link.latency_us + theirs
+    here_us = profile.first_baseline_us or profile.baseline.total_us
+    baseline_us = (1 if job.sms else share) * here_us + COLLECTIVE_US + link.latency_us + theirs
     speedup, allowed = profile.speedup or 1, baseline_us / (link.latency_us + ours)
     traffic = ours / theirs if theirs else None
     found = Projection(link=str(link), speedup=min(speedup, allowed), allowed=allowed, traffic=traffic)

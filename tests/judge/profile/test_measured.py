@@ -11,6 +11,7 @@ from cuco_ray.backends.cuda.evaluator import CudaEvaluator
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import counting
 from cuco_ray.config import Config
+from cuco_ray.judge.profile.projection import projected
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.judge import JudgeSettings
@@ -88,6 +89,15 @@ def test_a_kernel_that_reads_its_peers_twice_loses_to_a_slower_one_that_sends_on
     assert "ranks by the lower of its speed-up here" in plan.system and "PCIe 4" in plan.system
     assert "of the bound's speed" in plan.task and f"but it ranks as {twice.score:.3f}" in plan.task
     assert "Aim your change at this diagnosis: The same data is sent twice" in plan.task
+
+
+def test_noise_in_the_baseline_does_not_order_kernels_that_the_link_holds_to_one_figure(start, flaws):
+    job, evaluator, hardware = start("read_twice")
+    verdict = cascade.evaluate(evaluator, dataclasses.replace(kernel(30), source=flaws.source), "full")
+    profile = counting.completed(verdict.profile, job, hardware, flaws.source)
+    slower = profile.baseline.model_copy(update={"total_us": 1.01 * profile.baseline.total_us})
+    again = projected(profile.model_copy(update={"baseline": slower}), job, hardware)
+    assert again.projection.allowed == profile.projection.allowed < verdict.speedup
 
 
 def test_traffic_is_counted_where_the_timed_shapes_own_kernels_run(start):
