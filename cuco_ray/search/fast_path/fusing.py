@@ -49,8 +49,8 @@ async def best(
     plain = await lower(job, hardware, judge, None if fused else llm, backend, served)
     reasons = [each.message for each in tried] or [str(finding) for finding in found.findings]
     if fused:
-        ours, theirs = fused.verdict.ci, plain.verdict.ci
-        if not ours or not theirs or theirs[0] <= ours[1]:
+        ours, theirs = fused.verdict.speedup, plain.verdict.ci
+        if not ours or not theirs or theirs[0] <= ours:
             return fused
         reasons = [f"The kernel of {', '.join(fused.rules)} is slower here, at {fused.verdict.speedup:.2f}×."]
     return plain.model_copy(update={"not_fused": tuple(reasons)})
