@@ -28,7 +28,8 @@ class Files:
     @contextlib.contextmanager
     def importable(self) -> Iterator[None]:
         """Modules of the same names that this process has are hidden meanwhile."""
-        self._shown = others = {}
+        others: Modules = {}
+        self._shown = others
         self.show({})
         sys.meta_path.insert(0, self)
         try:
