@@ -15,7 +15,7 @@ from tests.examples.test_user_examples import EXAMPLES, run
 from tests.sweeps import sweep
 
 EXAMPLE = EXAMPLES / "replay"
-STARTING_POINTS = 2  # the baseline and the plain lowering
+STARTING_POINTS = 4  # the baseline, and the forms of the plain lowering
 
 
 def written(out):
