@@ -231,7 +231,7 @@ class Ordeal:
             os.killpg(self.driver.pid, TO_GROUP[fault])
         else:
             self.driver.send_signal(TO_DRIVER[fault])
-        assert self.driver.wait(200) == {"raylet": 2, "SIGKILL": -9}.get(fault, 130)
+        assert self.driver.wait(200) == {"raylet": 2, "SIGKILL": -9}.get(fault, 130), self.driver.returncode
         assert fault == "SIGKILL" or (self.out / "summary.json").exists(), "the run's files were not written"
 
     def run(self, faults: list[str]) -> Counter[str]:
