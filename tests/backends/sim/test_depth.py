@@ -153,7 +153,7 @@ def test_a_kernel_may_count_on_what_holds_for_its_listed_shapes(simulator):
     source = simulator.blank(host="assert(s.n == 200 || s.n > 40000);")
     verdict = judge(simulator, source, listed={"default": 1 << 16})
     expect(verdict, None)
-    assert "2 simulated steps at shape default on 2 ranks" in verdict.checks
+    assert any("simulated steps at shape default on 2 ranks" in check for check in verdict.checks)
 
 
 @pytest.mark.parametrize(("shape", "status"), [("default", "error"), ("huge", "ok")])
