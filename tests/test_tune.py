@@ -52,6 +52,7 @@ def test_asha_compares_schedules(tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.sweep
 def test_pbt_goes_on_from_checkpoints(tmp_path):
     trials = run_example("pbt.py", tmp_path, "--candidates", 5, "--step", 4, "--trials", 2)
     # Only the last report is sure to be there: restoring a trial, Tune puts an older copy of result.json over its own.

@@ -410,6 +410,7 @@ def test_a_lost_node_is_done_without(cluster, tmp_path):
     assert any(line.startswith("Replacing evaluator group") for line in news)
 
 
+@pytest.mark.sweep
 def test_ray_job_submit_spreads_a_group_over_two_nodes(cluster, tmp_path):
     """The workload is only in the job's working folder, and the results only at the URI."""
     work = shutil.copytree(standin.WORKLOAD, tmp_path / "work")

@@ -74,6 +74,7 @@ def test_measuring_again_replaces_its_own_rows_and_keeps_the_others(tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.sweep
 def test_a_missing_winner_is_searched_for_with_the_given_settings(tmp_path):
     (tmp_path / "short.yaml").write_text("search: {fast_path: false}\njudge: {long_run_steps: 16, finalists: 1}\n")
     search = ["--candidates", "3", "--config", tmp_path / "short.yaml", "--runs", tmp_path]

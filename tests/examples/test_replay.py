@@ -12,10 +12,8 @@ import pytest
 import cuco_ray
 from cuco_ray.store import folder
 from tests.examples.test_user_examples import EXAMPLES, run
-from tests.sweeps import sweep
 
 EXAMPLE = EXAMPLES / "replay"
-STARTING_POINTS = 4  # the baseline, and the forms of the plain lowering
 
 
 def written(out):
@@ -37,14 +35,12 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
 
 @pytest.mark.ray
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("replies", sweep([24], always=[2]))
-def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path, replies):
+@pytest.mark.sweep
+def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "examples" / "replay")
     command = re.search(r"(?s)```sh\n(.*?)\n```", (EXAMPLE / "README.md").read_text())[1]
-    flags = "" if replies == 24 else f" --candidates {STARTING_POINTS + replies}"
-    assert run("sh", "-ec", command + flags, cwd=tmp_path)[0] == 0
+    assert run("sh", "-ec", command, cwd=tmp_path)[0] == 0
 
     recorded, again = written(tmp_path / "examples/replay/run"), written(tmp_path / "runs/replay")
-    sources = {trial.candidate.source for trial in again}
-    assert len(sources) == replies and sources <= {trial.candidate.source for trial in recorded}
+    assert sorted(trial.candidate.source for trial in again) == sorted(trial.candidate.source for trial in recorded)
     assert [trial.verdict.message for trial in again if not trial.verdict.ok] == []

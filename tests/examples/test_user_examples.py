@@ -37,6 +37,7 @@ def test_embedding_searches_own_workload(tmp_path):
     assert cuco_ray.status(tmp_path / "run").accepted == 4
 
 
+@pytest.mark.sweep
 def test_the_gates_commands_as_written(tmp_path):
     (tmp_path / "examples").symlink_to(EXAMPLES)
     commands = re.search(r"(?s)```sh\n(.*?)```", (EXAMPLES / "agent" / "README.md").read_text())[1]

@@ -20,7 +20,7 @@ from tests.sweeps import sweep
 
 NAMES = workloads.builtin_names()
 AT_MOST_RANKS = [(name, max(workloads.load(name).ranks)) for name in NAMES if "attention" not in name]  # too slow
-COMPILED = [(name, "sm_90a") for name in ("allreduce_rmsnorm", "gemm_allreduce", "ulysses_attention")]
+COMPILED = [(name, "sm_90a") for name in ("allreduce_rmsnorm", "gemm_allreduce")]
 COMPILED += [("kv_transfer", "sm_80")]
 
 

@@ -43,13 +43,13 @@ def transform(job, comm):
     return lowering.source
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", sweep([2], always=[4]))
 @pytest.mark.parametrize("pattern", trials.PATTERNS)
 def test_rules_lower_each_pattern(pattern, ranks):
     assert trials.example(pattern, "sim", ranks).failures() == {}
 
 
-@pytest.mark.parametrize("comm", ["lsa", "gin", "hybrid"])
+@pytest.mark.parametrize("comm", sweep(["gin"], always=["lsa", "hybrid"]))
 def test_every_issuer_and_sync_scope(comm):
     assert trials.directives(comm, "sim").failures() == {}
 
