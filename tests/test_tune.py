@@ -41,6 +41,7 @@ def run_example(name, out, *flags):
 
 
 @pytest.mark.ray
+@pytest.mark.sweep
 def test_asha_compares_schedules(tmp_path):
     trials = run_example("asha.py", tmp_path, "--candidates", 5, "--step", 4, "--explore", 0, 1)
     assert [reports[0]["candidates"] for reports in trials] == [4, 4]

@@ -59,6 +59,7 @@ def test_a_failed_shape_leaves_no_mean_and_says_why(tmp_path):
     assert "fused.cu has no time: It hangs." in text
 
 
+@pytest.mark.sweep
 def test_measuring_again_replaces_its_own_rows_and_keeps_the_others(tmp_path):
     out, runs = tmp_path / "my results.json", tmp_path / "runs"
     out.write_text(json.dumps([row("old", seed=2), row("sim", seed=99) | {"workload": "kv_transfer"}]))

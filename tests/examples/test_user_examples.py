@@ -29,6 +29,7 @@ def test_own_workload_is_what_init_makes_of_my_code(tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.sweep
 def test_embedding_searches_own_workload(tmp_path):
     code, output = run(sys.executable, EXAMPLES / "embed.py", "--candidates", 4, "--out", tmp_path / "run")
     assert code == 0

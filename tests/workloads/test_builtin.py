@@ -19,7 +19,9 @@ from cuco_ray.search.fast_path.rules import lower_by_rules
 from tests.sweeps import sweep
 
 NAMES = workloads.builtin_names()
-AT_MOST_RANKS = [(name, max(workloads.load(name).ranks)) for name in NAMES if "attention" not in name]  # too slow
+SIMULATED = [(name, 2) for name in NAMES]
+SIMULATED += [(name, max(workloads.load(name).ranks)) for name in NAMES if "attention" not in name]  # too slow
+ONE_OF_EACH_KIND = ("allgather_gemm", "gemm_allgather", "gemm_allreduce", "flash_attention", "kv_transfer")
 COMPILED = [(name, "sm_90a") for name in ("allreduce_rmsnorm", "gemm_allreduce")]
 COMPILED += [("kv_transfer", "sm_80")]
 
@@ -41,7 +43,7 @@ def test_seeds_cover_both_backends_and_can_be_mutated(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks"), sweep(AT_MOST_RANKS, always=[*((name, 2) for name in NAMES), ("allreduce_rmsnorm", 8)])
+    ("name", "ranks"), sweep(SIMULATED, always=[("allreduce_rmsnorm", 8), *((name, 2) for name in ONE_OF_EACH_KIND)])
 )
 def test_the_simulator_accepts_the_baseline_and_every_seed(name, ranks):
     job = job_for(name, "sim", ranks)

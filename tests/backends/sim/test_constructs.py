@@ -28,6 +28,7 @@ def test_a_single_rank(simulator):
     assert verdict.topology == "1 simulated rank on one node, 4 SMs"
 
 
+@pytest.mark.sweep
 def test_hybrid_on_two_nodes_of_four_ranks(simulator):
     verdict = simulator.judge(simulator.read("hybrid.cu"), "full", ranks=8, sim={"nodes": 2, "long_run_seconds": 0.5})
     assert verdict.ok, verdict.message

@@ -102,6 +102,7 @@ def test_the_manuals_example_is_accepted():
 
 
 @pytest.mark.nvcc
+@pytest.mark.sweep
 def test_the_collectives_compile_with_nvcc():
     job = trials.job_for(trials.HERE / "every_call", "cuda")
     for comm in ("lsa", "hybrid"):

@@ -18,6 +18,7 @@ def test_every_arm_is_a_valid_config():
 
 
 @pytest.mark.ray
+@pytest.mark.sweep
 def test_the_benchmark_goes_on_after_a_round_of_the_mailbox(tmp_path, monkeypatch, capsys):
     (tmp_path / "config.yaml").write_text("search: {fast_path: false, islands: 1}")
     flags = {"llm": f"dir:{tmp_path}/mail", "out": tmp_path, "config": tmp_path / "config.yaml", "backend": "sim"}
