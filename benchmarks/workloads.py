@@ -34,7 +34,8 @@ from cuco_ray.model.verdict import Depth, Verdict
 from cuco_ray.model.workload import Range, Workload
 from cuco_ray.search import design_space
 from cuco_ray.search.fast_path import lower
-from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules
+from cuco_ray.search.fast_path.members import Unlowerable
+from cuco_ray.search.fast_path.rules import lower_by_rules
 
 VARIANTS = Path(__file__).parent / "variants"
 TIMED_RANKS = (2, 4)  # eight on one GPU have too few SMs for their times to count

@@ -13,7 +13,7 @@ from cuco_ray.model.settings.cluster import ClusterSettings
 from cuco_ray.model.settings.judge import JudgeSettings
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.model.settings.sandbox import SandboxSettings
-from cuco_ray.model.settings.search import SearchSettings
+from cuco_ray.model.settings.search import EARLY_STOPS, SearchSettings
 from cuco_ray.model.settings.sim import SimSettings
 from cuco_ray.reading.document import Document, read_document
 from cuco_ray.reading.records import conform, validate
@@ -54,7 +54,7 @@ def load(
     if (own := _file_of(workload)) and not (isinstance(source, str | os.PathLike) and own.samefile(document.name)):
         layers.insert(0, _safe_part(_document(own), functools.reduce(_merged, layers)))
     given = functools.reduce(_merged, layers)
-    for early in ("patience", "near_bound"):
+    for early in EARLY_STOPS:
         if _holder(given, "search.candidates") and not _holder(given, f"search.{early}"):
             layers.append({"search": {early: None}})  # as SearchSettings would, but `base` has a value for everything
     values = functools.reduce(_merged, layers, base.model_dump() if base else {})

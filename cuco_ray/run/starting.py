@@ -21,7 +21,8 @@ from cuco_ray.run.loop import Judging
 from cuco_ray.search import design_space
 from cuco_ray.search.fast_path import fast_path, fusing
 from cuco_ray.search.fast_path.fusion import Design
-from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules
+from cuco_ray.search.fast_path.members import Unlowerable
+from cuco_ray.search.fast_path.rules import lower_by_rules
 from cuco_ray.search.protocols import LanguageModel, ReplyPending
 from cuco_ray.search.slow_path import fingerprint
 

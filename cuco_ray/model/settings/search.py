@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from cuco_ray.model.base import Record
 
 Temperature = Annotated[float, Field(ge=0, le=2)]
+EARLY_STOPS = ("patience", "near_bound")  # off where only `candidates` is given
 
 
 class Phase(Record):
@@ -84,8 +85,4 @@ class SearchSettings(Record):
     @model_validator(mode="before")
     @classmethod
     def _a_given_number_is_meant(cls, given: Any) -> Any:
-        return (
-            {"patience": None, "near_bound": None} | given
-            if isinstance(given, dict) and "candidates" in given
-            else given
-        )
+        return dict.fromkeys(EARLY_STOPS) | given if isinstance(given, dict) and "candidates" in given else given

@@ -10,8 +10,9 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.served import Served
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.search import design_space
+from cuco_ray.search.fast_path.members import Unlowerable
 from cuco_ray.search.fast_path.repair import Rewriter, diagnosis
-from cuco_ray.search.fast_path.rules import MAILBOX_KIB, Unlowerable, lower_by_rules, with_headers
+from cuco_ray.search.fast_path.rules import MAILBOX_KIB, lower_by_rules, with_headers
 from cuco_ray.search.protocols import Judge, LanguageModel
 
 

@@ -16,8 +16,6 @@ from cuco_ray.search.design_space import conservative
 from cuco_ray.search.fast_path.members import Edit, Member, Unlowerable, after_includes, edited, refusal, unused
 from cuco_ray.search.fast_path.rendering import render
 
-__all__ = ["MAILBOX_KIB", "Unlowerable", "lower_by_rules", "with_evolve_block", "with_headers"]
-
 MAILBOX_KIB = 128
 
 _TYPE = "cuco_ray::Collectives<Directive>"

@@ -11,7 +11,8 @@ from cuco_ray.frontends.cuda.analysis import analyze
 from cuco_ray.model import legality
 from cuco_ray.model.source import read_directive, read_knobs
 from cuco_ray.search import blocks
-from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules
+from cuco_ray.search.fast_path.members import Unlowerable
+from cuco_ray.search.fast_path.rules import lower_by_rules
 from tests.search.fast_path.trials import EXAMPLES, HERE
 
 BASE = workloads.load(EXAMPLES / "scale_allgather")

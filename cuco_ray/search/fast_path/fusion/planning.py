@@ -24,7 +24,8 @@ from cuco_ray.search.fast_path.fusion.rules import (
     scatter_work_gather,
 )
 from cuco_ray.search.fast_path.fusion.step import Fusion, Misfit, Step
-from cuco_ray.search.fast_path.rules import Unlowerable, lower_by_rules, with_evolve_block, with_headers
+from cuco_ray.search.fast_path.members import Unlowerable
+from cuco_ray.search.fast_path.rules import lower_by_rules, with_evolve_block, with_headers
 
 
 class Rule(Protocol):
