@@ -1,6 +1,7 @@
 """A content-addressed cache of compiled files, shared by all processes of a user on one node."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -107,7 +108,8 @@ def _prune() -> None:
     except ValueError:
         raise SetupError(f"CUCO_RAY_CACHE_GIB is {limit!r}. Give a number of GiB.") from None
     entries = []
-    for folder in root().glob("*/*/"):
+    # Other processes' folders come and go here, and Path.glob raises if one goes while it is listed.
+    for folder in map(Path, glob.glob(f"{glob.escape(str(root()))}/*/*/")):  # noqa: PTH207
         with contextlib.suppress(OSError, ValueError):  # another process prunes too
             if (listing := folder / _CONTENTS).exists():
                 size = sum(size for size, _ in json.loads(listing.read_text()).values())

@@ -78,6 +78,21 @@ def test_a_cache_that_cannot_be_written_is_named():
     assert str(cache.root()) in verdict.message and "CUCO_RAY_CACHE" in verdict.message
 
 
+def test_a_folder_that_goes_during_pruning_fails_no_build(monkeypatch):
+    """As the folder of another process's runner does."""
+    (passing := cache.root() / "runner-x").mkdir(parents=True)
+    scandir = os.scandir
+
+    def remove_first(path):
+        if not isinstance(path, int) and Path(path) == passing:
+            passing.rmdir()
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", remove_first)
+    assert build().binary
+    assert not passing.exists()
+
+
 def test_the_entries_used_longest_ago_go_when_it_is_full(monkeypatch):
     monkeypatch.setenv("CUCO_RAY_CACHE_GIB", str(2500 / 2**30))
 
