@@ -41,7 +41,9 @@ class Group:
         ]
         self._actors = [evaluator_actor.options(**self._seats[0]).remote(self._job, others), *others]
         self.nodes = await self.waiting.until(together(*(outcome(actor.node.remote()) for actor in self._actors)))
-        return await outcome(self._actors[0].open.remote(cascade.open_evaluator))
+        arch: str = await outcome(self._actors[0].open.remote(cascade.open_evaluator))
+        self._actors[0].prepare.remote()  # `start` queues behind it
+        return arch
 
     async def start(self, baseline: Build) -> Hardware:
         try:

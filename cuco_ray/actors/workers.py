@@ -74,6 +74,9 @@ class EvaluatorActor:
         self._evaluator = open_evaluator(self._job, hosts)
         return self._evaluator.arch()
 
+    def prepare(self) -> None:
+        self._evaluator.prepare()
+
     def start(self, baseline: Build) -> Hardware:
         return self._evaluator.start(baseline)
 

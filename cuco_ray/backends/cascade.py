@@ -124,7 +124,10 @@ class Cascade:
         self.job = job
         self.evaluator = open_evaluator(job)
         try:
-            self.hardware = self.evaluator.start(build_baseline(job, self.evaluator.arch()))
+            with ThreadPoolExecutor() as beside:
+                baseline = beside.submit(build_baseline, job, self.evaluator.arch())
+                self.evaluator.prepare()
+            self.hardware = self.evaluator.start(baseline.result())
         except BaseException:
             self.evaluator.close()
             raise

@@ -34,6 +34,10 @@ class Evaluator(Protocol):
     def arch(self) -> str:
         """What to build for. Cheap, and works before `start`."""
 
+    def prepare(self) -> None:
+        """Get ahead with what `start` will need, while the baseline compiles. `start` reports any trouble."""
+        return
+
     def start(self, baseline: Build) -> Hardware:
         """Check and time the baseline. Raises BaselineError or SetupError."""
 

@@ -10,8 +10,8 @@ from types import ModuleType
 import numpy as np
 
 from cuco_ray.errors import BaselineError, InputError
-from cuco_ray.judge.arrays import Array, anywhere, checksum, count, decode, sample
-from cuco_ray.judge.cases import Case, Tensors
+from cuco_ray.judge.arrays import Array, anywhere, checksum, count, decode, encode, sample
+from cuco_ray.judge.cases import POISONS, Case, Tensors
 from cuco_ray.judge.diagnosis import Comparison
 from cuco_ray.judge.finding import Finding
 from cuco_ray.judge.invariance import compare_rows
@@ -85,6 +85,17 @@ class Oracle:
             for name, spec in self._outputs_of(step.case, rank)
             if spec.same_on_all_ranks or spec.deterministic
         }
+
+    def rehearse(self, case: Case) -> None:
+        """Do all the work of a comparison, on outputs that stand in for a right kernel's."""
+        outputs = {}
+        for name, spec in self._outputs_of(case, 0):
+            expected = self._from_reference(case, 0, name)
+            zeros = self._xp.zeros(spec.bytes(case.dims), "uint8")
+            outputs[name] = zeros if expected is None else encode(self._xp, expected, spec.dtype)
+        step = Observed(case, {0: outputs}, POISONS[0], baseline={0: outputs})
+        self.compare(step)
+        self.checksums(step)
 
     def _compare_rank(self, step: Observed, rank: int) -> Finding | None:
         case, outputs = step.case, step.outputs[rank]

@@ -86,6 +86,9 @@ class Evaluator:
     def arch(self):
         return self._arch
 
+    def prepare(self):
+        pass
+
     def start(self, baseline):
         if self.options.bad_baseline:
             raise BaselineError("The baseline fails its own reference.")

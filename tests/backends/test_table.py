@@ -4,7 +4,7 @@ from pathlib import Path
 import cuco_ray
 from cuco_ray import backends
 from cuco_ray.backends import cascade
-from cuco_ray.backends.interface import Backend, Build
+from cuco_ray.backends.interface import Backend, Build, Evaluator
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.verdict import Verdict
 
@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 WORKLOAD, KERNEL = ROOT / "examples/scale_allgather", ROOT / "tests/gallery/accept/lsa_push.cu"
 
 
-class Shortest(Backend):
+class Shortest(Backend, Evaluator):
     """A toy for which the shorter source is the faster one. It is its own evaluator."""
 
     def compile(self, arch, source, *, native_gin=False):

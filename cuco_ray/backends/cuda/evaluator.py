@@ -6,10 +6,9 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
-import filelock
 import tenacity
 
 from cuco_ray.backends.cuda import batches, links, reach
@@ -17,12 +16,13 @@ from cuco_ray.backends.cuda.bank import Shelves
 from cuco_ray.backends.cuda.machine import Machine, Seating
 from cuco_ray.backends.cuda.messages import Form
 from cuco_ray.backends.cuda.node import Node, Ranks, Results, Setting
+from cuco_ray.backends.cuda.nodes import Nodes
 from cuco_ray.backends.cuda.profiler import TRACED_STEPS, Profiler, Steps
-from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes, compute_times
+from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes, build_alone, compute_times
 from cuco_ray.backends.cuda.timing import Samples, describe_kernels
-from cuco_ray.backends.cuda.trouble import BASELINE, Trouble, root_cause
-from cuco_ray.backends.interface import Build
-from cuco_ray.errors import BaselineError, InputError, SetupError
+from cuco_ray.backends.cuda.trouble import BASELINE, Trouble
+from cuco_ray.backends.interface import Build, Evaluator
+from cuco_ray.errors import BaselineError, CucoError, InputError, SetupError
 from cuco_ray.judge import plan, statistics
 from cuco_ray.judge.oracle import compare_bits
 from cuco_ray.model import legality
@@ -57,11 +57,9 @@ class Passed:
     kernels: list[dict[str, Any]] = field(default_factory=list)
 
 
-class CudaEvaluator:
+class CudaEvaluator(Evaluator):
     def __init__(self, job: Job, nodes: Sequence[Node] | None = None) -> None:
-        self._job, self._nodes = job, nodes or [Node(job)]
-        self._running: dict[Seating, Hardware] = {}  # those whose runners are up
-        self._have_timed: set[Seating] = set()  # any candidate, in the processes that they have now
+        self._job, self._nodes = job, Nodes(job, nodes or [Node(job)])
         self._baseline_us: dict[str, float] = {}  # by shape, as are its forms
         self._forms: dict[str, Form] = {}
         self._failed_forms: set[Form] = set()
@@ -71,18 +69,25 @@ class CudaEvaluator:
         self._quick = Passed("")  # of the last build
         self._full: dict[str, Passed] = {}  # by source hash
 
+    @property
+    def _machine(self) -> Machine:
+        return self._nodes.machine
+
     def arch(self) -> str:
         return self._machine.gpu.arch
+
+    def prepare(self) -> None:
+        with contextlib.suppress(Trouble, CucoError), self._nodes.turn(), ThreadPoolExecutor() as beside:
+            if self._times_pytorch:
+                beside.submit(build_alone, self._job, self.arch())
+            self._nodes.do(self._machine.main, Ranks.rehearse)
+            self._time_pytorch()
 
     def start(self, baseline: Build) -> Hardware:
         self._baseline, main = baseline, self._machine.main
         try:
-            with self._turn():
-                if self._job.workload.function and not self._machine.why_untimed(main):
-                    gpu = self._machine.gpu
-                    self._pytorch = {
-                        name: compute_times(self._job, name, gpu.arch, gpu.name) for name in self._job.shapes
-                    }
+            with self._nodes.turn():
+                self._time_pytorch()
                 self._hardware = self._open(main)
                 left_out, figures = self._left_out(), {}
                 try:
@@ -105,7 +110,7 @@ class CudaEvaluator:
 
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
         try:
-            with self._turn():
+            with self._nodes.turn():
                 verdict = self._patiently(partial(self._accept, build, depth, to_beat))
         except Trouble as trouble:
             verdict = trouble.verdict()
@@ -126,7 +131,7 @@ class CudaEvaluator:
         main, times = self._machine.main, []
         try:
             for shape in self._job.shapes:
-                with self._turn(), self._loaded(build, main, shape):
+                with self._nodes.turn(), self._loaded(build, main, shape):
                     times.append(self._time(main, shape, depth, bar=0, checked=False).time)
         except Trouble as trouble:
             return trouble.verdict()
@@ -136,43 +141,43 @@ class CudaEvaluator:
     def measure_links(self) -> Hardware:
         """With every pair's figures, also on a shared GPU. Raises SetupError."""
         try:
-            with self._turn():
+            with self._nodes.turn():
                 return self._hardware.model_copy(update=self._links(links.MOST_TURNS))
         except Trouble as trouble:
             raise SetupError(str(trouble)) from None
 
     def remember(self, outcomes: Mapping[str, str | None]) -> None:
         """Tell later runs on these nodes why a path does not work, or with None that it does."""
-        self._each(lambda node: node.remember(self._machine.scope(), outcomes))
+        self._nodes.each(lambda node: node.remember(self._machine.scope(), outcomes))
 
     def close(self) -> None:
-        for seating in list(self._running):
-            self._close(seating)
+        for seating in list(self._nodes.running):
+            self._nodes.close(seating)
 
     def _left_out(self) -> dict[str, str]:
-        nodes = self._each(lambda node: node.recall(self._machine.scope()))
+        nodes = self._nodes.each(lambda node: node.recall(self._machine.scope()))
         return {path: reason for node in nodes for path, reason in node.items()}
 
     def _links(self, turns: int) -> dict[str, Any]:
         main = self._machine.main
         try:
             self._open(main)
-            return links.measure(main, turns, partial(self._all, main, Ranks.measure_links))
+            return links.measure(main, turns, partial(self._nodes.do, main, Ranks.measure_links))
         except Trouble:
-            self._close(main)
+            self._nodes.close(main)
             raise
 
     def _after(self, build: Build) -> None:
         if uses_gin(build.source):  # GIN's connections and signals outlive the kernel
-            for seating in [seating for seating in self._running if seating == self._seat(build, seating)]:
-                self._close(seating)
+            for seating in [seating for seating in self._nodes.running if seating == self._seat(build, seating)]:
+                self._nodes.close(seating)
 
     def _trace(self, build: Build | None) -> Steps:
         main, shape, batch = self._machine.main, self._job.shapes[0], batches.for_tracing()
         form = Form.SYMMETRIC if build else self._forms.get(shape, Form.SYMMETRIC)
-        with self._turn(), self._loaded(build := build or self._baseline, main, shape, form=form, traced=True):
-            self._all(main, Ranks.stock, batch)
-            steps = [[*itertools.chain(*self._all(main, Ranks.trace, batch))] for _ in range(TRACED_STEPS)]
+        with self._nodes.turn(), self._loaded(build := build or self._baseline, main, shape, form=form, traced=True):
+            self._nodes.do(main, Ranks.stock, batch)
+            steps = [[*itertools.chain(*self._nodes.do(main, Ranks.trace, batch))] for _ in range(TRACED_STEPS)]
         self._after(build)
         return steps
 
@@ -182,8 +187,8 @@ class CudaEvaluator:
         """The verdict of a correct kernel. Raises Trouble for any other."""
         seating = self._seat(build, self._machine.main)
         untimed = _UNFAIR if self._unfair else self._machine.why_untimed(seating)
-        if depth == "final" and seating in self._have_timed:
-            self._close(seating)  # so that the figure owes nothing to the luck that got it chosen
+        if depth == "final" and seating in self._nodes.have_timed:
+            self._nodes.close(seating)  # so that the figure owes nothing to the luck that got it chosen
         if depth != "full" or self._quick.source_hash != build.source_hash:
             # With several shapes, one shape's ratio does not settle the mean, so none stops early.
             bar = 0 if len(self._job.shapes) > 1 else max(to_beat or 1, 1)
@@ -219,7 +224,7 @@ class CudaEvaluator:
                 kernels = self._check(seating, check, passed).kernels
                 passed.kernels = passed.kernels or kernels
                 if depth:
-                    self._have_timed.add(seating)
+                    self._nodes.have_timed.add(seating)
                     excess = 0.0
                     if theirs := self._pytorch.get(check.shape):
                         excess = theirs.excess_us(self._baseline_us[check.shape], self._hardware.sms)
@@ -278,18 +283,28 @@ class CudaEvaluator:
         except Trouble as trouble:
             if trouble.finding.cause not in MAY_BE_THE_MACHINES:
                 raise
-            busy = trouble.starved or len(self._nodes) > 1 or self._nodes[0].is_busy()
+            networked = self._machine.main.nodes > 1
+            busy = trouble.starved or networked or any(self._nodes.each(lambda node: node.is_busy()))
             self._patience = LONG_PATIENCE if busy else 1
             try:
                 if not of_baseline:
                     self._check_baseline(self._machine.main, self._job.shapes[0])
-                if busy and (trouble.finding.cause == "hang" or len(self._nodes) > 1):
+                if busy and (trouble.finding.cause == "hang" or networked):
                     return work()
             finally:
                 self._patience = 1
             raise
 
     # The baseline.
+
+    @property
+    def _times_pytorch(self) -> bool:
+        return bool(self._job.workload.function) and not self._machine.why_untimed(self._machine.main)
+
+    def _time_pytorch(self) -> None:
+        if self._times_pytorch and not self._pytorch:
+            gpu = self._machine.gpu
+            self._pytorch = {name: compute_times(self._job, name, gpu.arch, gpu.name) for name in self._job.shapes}
 
     def _check_baseline(self, seating: Seating, shape: str) -> None:
         check = plan.Check("", "quick", shape, seating.ranks, tuple(plan.quick(seating.ranks)))
@@ -338,7 +353,7 @@ class CudaEvaluator:
     def _check(self, seating: Seating, check: plan.Check, passed: Passed) -> Results:
         checksums = []
         for batch in batches.for_check(check.steps, self._shelves(seating, check.shape).room):
-            results = self._run(seating, batch)
+            results = self._nodes.run(seating, batch)
             checksums += results.checksums
         if finding := compare_bits(self._job.workload, checksums):
             raise Trouble(finding.during(f"step {finding.step + 1}"), fatal=False)
@@ -358,7 +373,7 @@ class CudaEvaluator:
 
         def take(samples: Samples, pairs: int) -> None:
             batch = batches.for_timing(len(samples.device_us["kernel"]), min(pairs, shelves.room), checks, edge)
-            results = self._run(seating, batch)
+            results = self._nodes.run(seating, batch)
             if finding := compare_bits(self._job.workload, results.checksums):
                 raise Trouble(finding.during("a timed step"), fatal=False)
             for turn, device_us, host_us in zip(batch, results.device_us, results.host_us, strict=True):
@@ -373,29 +388,11 @@ class CudaEvaluator:
             samples.race(bar, self._job.judge.max_samples)
         return samples
 
-    def _run(self, seating: Seating, batch: Sequence[batches.Turn]) -> Results:
-        """Each time is the slowest rank's, on whichever node."""
-        self._all(seating, Ranks.stock, batch)  # apart, or a node that is slow at it would look like a hang
-        nodes = self._all(seating, Ranks.run, batch)
-        return Results(
-            device_us=[max(times) for times in zip(*(node.device_us for node in nodes), strict=True)],
-            host_us=[max(times) for times in zip(*(node.host_us for node in nodes), strict=True)],
-            checksums=[
-                (parts[0][0], {key: value for _, part in parts for key, value in part.items()})
-                for parts in zip(*(node.checksums for node in nodes), strict=True)
-            ],
-            kernels=nodes[0].kernels,
-            sends=any(node.sends for node in nodes),
-            notes=[note for node in nodes for note in node.notes],
-        )
-
     def _shelves(self, seating: Seating, shape: str) -> Shelves:
         return Shelves(self._job.workload, shape, seating.ranks, seating.bank_bytes)
 
     def _step_us(self, seating: Seating, shape: str) -> float:
         return self._baseline_us.get(shape, reach.size(self._job, shape, seating.ranks) / SLOWEST_GB_PER_S / 1000)
-
-    # The nodes, which start, step and die as one.
 
     @contextlib.contextmanager
     def _loaded(self, build: Build, seating: Seating, shape: str, *, keep: bool = True, **how: Any) -> Iterator[None]:
@@ -410,70 +407,25 @@ class CudaEvaluator:
         setting = Setting(shape, step_us, patience, secrets.randbits(62), baseline_form=form, **how)
         sound = False
         try:
-            self._all(seating, Ranks.load, build.binary, setting)
+            self._nodes.do(seating, Ranks.load, build.binary, setting)
             yield
-            self._all(seating, Ranks.unload)
+            self._nodes.do(seating, Ranks.unload)
             sound = True
         except Trouble as trouble:
             if keep and not trouble.fatal:
                 with contextlib.suppress(Trouble):
-                    self._all(seating, Ranks.unload)
+                    self._nodes.do(seating, Ranks.unload)
                     self._check_baseline(seating, shape)
                     sound = True
             processes = ", a process each" if seating.shared_gpu and not seating.threads else ""
             raise trouble.during(f"At shape {shape} on {count(seating.ranks, 'rank')}{processes}") from None
         finally:
             if not sound:
-                self._close(seating)
+                self._nodes.close(seating)
 
     def _open(self, seating: Seating) -> Hardware:
-        if seating not in self._running:
-            try:
-                nccl_id = self._all(seating, Ranks.start, self._machine.gpu.arch, self._baseline.binary)[0]
-                self._running[seating] = self._machine.hardware(seating, self._all(seating, Ranks.join, nccl_id))
-            except BaseException:
-                self._close(seating)
-                raise
-        return self._running[seating]
-
-    def _close(self, seating: Seating) -> None:
-        self._running.pop(seating, None)
-        self._have_timed.discard(seating)
-        for node in self._nodes:
-            with contextlib.suppress(Trouble):  # it is gone
-                node.close(seating)
-
-    def _all(self, seating: Seating, work: Callable[..., T], *arguments: Any) -> list[T]:
-        return self._each(lambda node: node.do(seating, work, *arguments))
-
-    def _each(self, call: Callable[[Node], T]) -> list[T]:
-        if len(self._nodes) == 1:
-            return [call(self._nodes[0])]
-        with ThreadPoolExecutor(len(self._nodes)) as pool:
-            futures = [pool.submit(call, node) for node in self._nodes]
-        if troubles := [error for future in futures if isinstance(error := future.exception(), Trouble)]:
-            raise root_cause(troubles)
-        return [future.result() for future in futures]
+        return self._nodes.open(seating, self._baseline.binary)
 
     def _seat(self, build: Build, seating: Seating) -> Seating:
         needs_loopback = uses_gin(build.source) and seating.threads and self._hardware.gin != "native"
         return replace(seating, loopback=True) if needs_loopback else seating
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Evaluators that share a GPU, such as two Tune trials or an `eval` beside a run, take turns on it."""
-        with contextlib.ExitStack() as held:
-            for uuid in self._machine.own_gpus:
-                # Not in TMPDIR, which differs between users and jobs.
-                try:
-                    held.enter_context(filelock.FileLock(f"/tmp/cuco-ray-{uuid}.lock", mode=0o666))
-                except OSError as error:
-                    raise Trouble.machine(f"Cannot take a turn on the GPU: {error}") from None
-            yield
-
-    @cached_property
-    def _machine(self) -> Machine:
-        try:
-            return Machine(self._job, self._each(lambda node: node.enlist(self._nodes.index(node))))
-        except Trouble as trouble:
-            raise SetupError(str(trouble)) from None

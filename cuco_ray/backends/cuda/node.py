@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from cuco_ray.backends import cache as compile_cache
-from cuco_ray.backends.cuda import compiler, devices, findings, loopback, messages, nccl_setup, toolchain
+from cuco_ray.backends.cuda import compiler, devices, findings, loopback, messages, nccl_setup, reach, toolchain
 from cuco_ray.backends.cuda.bank import Bank, Shelves
 from cuco_ray.backends.cuda.batches import Side, Turn
 from cuco_ray.backends.cuda.machine import Inventory, Seating
@@ -26,7 +26,7 @@ from cuco_ray.errors import SetupError
 from cuco_ray.judge.cases import Case, CaseMaker
 from cuco_ray.judge.finding import Finding
 from cuco_ray.judge.oracle import Checksums, Observed, Oracle, Outputs
-from cuco_ray.judge.plan import Disturbance, Draw, Step, Values
+from cuco_ray.judge.plan import Disturbance, Draw, Step, Values, opening
 from cuco_ray.model.job import Job
 
 P = ParamSpec("P")
@@ -131,6 +131,15 @@ class Ranks:
         self._instances: dict[tuple[Side, str], tuple[int, Form]] = {}  # (side, shape): (id, form)
         self._cases: dict[Draw, tuple[int, Case]] = {}  # each with its slot in the bank
         self._previous: Case | None = None
+
+    def rehearse(self) -> None:
+        """CuPy compiles each of its operations at first use, so let it make and compare a few small cases."""
+        ranks = self._seating.ranks
+        maker = CaseMaker(self._workload, reach.shape_within(self._job, reach.SMALL_BYTES, ranks), ranks, cupy(), 0)
+        oracle = Oracle(self._workload, cupy())
+        for draw in dict.fromkeys(step.draw for step in opening()):
+            oracle.rehearse(maker.case(draw))
+        self._forget(everything=True)
 
     def start(self, arch: str, baseline: bytes) -> str:
         """Node 0 returns the NCCL id that all then `join` with."""

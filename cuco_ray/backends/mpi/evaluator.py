@@ -4,7 +4,7 @@ import time
 from typing import NoReturn
 
 from cuco_ray.backends.cuda import devices, toolchain
-from cuco_ray.backends.interface import Build
+from cuco_ray.backends.interface import Build, Evaluator
 from cuco_ray.backends.mpi.launch import run_program
 from cuco_ray.backends.mpi.output import reported_microseconds
 from cuco_ray.errors import BaselineError, InputError, SetupError
@@ -19,7 +19,7 @@ PATIENCE = 10  # a candidate may take this many times as long as the baseline, s
 _SHARED_GPU = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
 
 
-class MpiEvaluator:
+class MpiEvaluator(Evaluator):
     _baseline: Build
     _hardware: Hardware
 

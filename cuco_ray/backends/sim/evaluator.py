@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cuco_ray.backends.interface import Build
+from cuco_ray.backends.interface import Build, Evaluator
 from cuco_ray.backends.sim.checks import carry_out, timed_shapes
 from cuco_ray.backends.sim.compiler import compile_kernel, unsupported
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection, Setup
@@ -25,7 +25,7 @@ from cuco_ray.wording import count
 _DOUBTFUL = ("crash", "contract", "compile error")
 
 
-class SimEvaluator:
+class SimEvaluator(Evaluator):
     """It runs the `sim` shape, and any other that is about as small. Its times are modelled."""
 
     def __init__(self, job: Job) -> None:

@@ -1,5 +1,6 @@
 """The GPU evaluator's decisions, over a scripted runner. test_on_gpu.py and the gallery use the real one."""
 
+import contextlib
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ from cuco_ray.backends import cascade
 from cuco_ray.backends.cuda import devices, messages, node
 from cuco_ray.backends.cuda.evaluator import CudaEvaluator
 from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes
-from cuco_ray.errors import BaselineError, SetupError
+from cuco_ray.errors import BaselineError, InputError, SetupError
 from cuco_ray.judge import reference
 from cuco_ray.model.workload import Range
 from tests.backends.cuda.scripted import install, job_on, kernel, plant
@@ -25,6 +26,7 @@ def start(monkeypatch, tmp_path):
     def start(baseline=None, nodes=1, gpus=1, **changes):
         job = job_on(monkeypatch, gpus, **changes)
         evaluators.append(CudaEvaluator(job, [node.Node(job) for _ in range(nodes)]))
+        evaluators[-1].prepare()
         return evaluators[-1], evaluators[-1].start(baseline or kernel(100))
 
     yield start
@@ -44,6 +46,16 @@ def test_times_against_the_baselines_fastest_form(start):
     verdict = evaluator.judge(kernel(40))
     assert verdict.ci[0] < 2 < verdict.ci[1]
     assert (verdict.timing, verdict.source_hash) == ("measured", kernel(40).source_hash)
+
+
+def test_preparing_needs_no_runner_and_leaves_its_troubles_to_the_start(monkeypatch, tmp_path):
+    install(monkeypatch, tmp_path)
+    fails = "def reference(xp, inputs, dims):\n    raise ValueError('no such luck')\n"
+    with contextlib.closing(CudaEvaluator(job_on(monkeypatch, reference=fails))) as evaluator:
+        evaluator.prepare()
+        assert not runners()
+        with pytest.raises(InputError, match="no such luck"):
+            evaluator.start(kernel(100))
 
 
 def test_losers_stop_early_and_only_a_would_be_champion_is_checked_in_full(start):
