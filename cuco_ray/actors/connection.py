@@ -27,6 +27,7 @@ from cuco_ray.errors import InputError, SetupError
 _USERS_HOME = "CUCO_RAY_USERS_HOME"
 _MARK = "CUCO_RAY_PRIVATE_RAY"  # in the environment of a private Ray's processes, with its own folder as the value
 _LONGEST_TEMP = 16  # Ray's socket paths add about 90 bytes, and Unix allows 107
+_INLINE_BYTES = 128 << 20  # above the largest build
 
 # Ray's servers die with us, but its agents and workers would linger. Kill those marked $1. Then remove the builds
 # that they left unfinished in the cache $2, whose locks are now free, and the other folders.
@@ -207,6 +208,9 @@ def loopback(within: str | None = None) -> Iterator[None]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_task_events_report_interval_ms": "0",  # these two feed a dashboard, and there is none
             "RAY_enable_metrics_collection": "0",
+            # Ray ends a driver that touches a dead raylet's object store, with no word. So nothing goes through that.
+            "RAY_max_direct_call_object_size": str(_INLINE_BYTES),
+            "RAY_task_rpc_inlined_bytes_limit": str(2 * _INLINE_BYTES),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(token),
             "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo"),

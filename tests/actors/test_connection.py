@@ -38,7 +38,7 @@ def test_a_private_rays_end_removes_dead_builds_and_spares_live_ones(tmp_path, m
 
 
 OVERLAP = """
-import os, threading, ray
+import os, psutil, threading, ray
 from cuco_ray.actors.connection import connect
 
 started, joined = threading.Event(), threading.Event()
@@ -55,13 +55,18 @@ with connect() as private:
     joined.set()
     thread.join()
     print(ray.get(ray.remote(lambda: os.environ["RAY_AUTH_MODE"]).remote(), timeout=100), private.is_alive())
+    (raylet,) = (child for child in psutil.Process().children() if child.name() == "raylet")
+    raylet.kill()
+    while private.is_alive():
+        pass
+    ray.remote(lambda build: None).remote(bytes(1 << 20))
 print(ray.is_initialized(), os.environ["RAY_AUTH_MODE"])
 """
 
 
 @pytest.mark.ray
-def test_a_private_ray_wants_its_token_and_outlives_the_first_of_two_users(tmp_path):
+def test_a_private_ray_wants_its_token_outlives_its_first_user_and_takes_no_driver_with_it(tmp_path):
     environment = os.environ | {"RAY_AUTH_MODE": "disabled", "TMPDIR": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-c", OVERLAP], env=environment, text=True)
-    assert output.split() == ["token", "True", "False", "disabled"]
+    assert "token True\n" in output and "False disabled\n" in output  # Ray has its own say about the raylet
     assert not list(tmp_path.iterdir())
