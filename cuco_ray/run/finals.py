@@ -23,6 +23,14 @@ class Choice:
     notes: tuple[str, ...]
 
 
+def with_traffic(final: Verdict, earlier: Verdict) -> Verdict:
+    """Counting a kernel's traffic can fail, and its link's limit must not go with it."""
+    if not final.profile or final.projection or not (counted := earlier.projection):
+        return final
+    projection = counted.model_copy(update={"speedup": min(counted.allowed, final.shapes[0].speedup)})
+    return final.model_copy(update={"profile": final.profile.model_copy(update={"projection": projection})})
+
+
 async def choose(run: Reader, measure: Measure, finalists: int) -> Choice:
     notes: list[str] = []
     passed: list[tuple[Trial, Verdict]] = []

@@ -155,9 +155,7 @@ class Run:
         if final := await self._measured_before(trial):
             return final
         final = await self._judging.judge(trial.candidate.source, "final", self._hardware)
-        if final.profile and not final.projection and (counted := trial.verdict.projection):  # a count can fail
-            projection = counted.model_copy(update={"speedup": min(counted.allowed, final.shapes[0].speedup)})
-            final = final.model_copy(update={"profile": final.profile.model_copy(update={"projection": projection})})
+        final = finals.with_traffic(final, trial.verdict)
         if final.status != "error":
             self.journal.add_final(trial.candidate.id, final)
         return final

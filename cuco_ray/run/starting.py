@@ -20,7 +20,7 @@ from cuco_ray.run.ledger import Ledger
 from cuco_ray.run.loop import Judging
 from cuco_ray.search import design_space
 from cuco_ray.search.fast_path import fast_path, fusing
-from cuco_ray.search.fast_path.fusion import Design
+from cuco_ray.search.fast_path.fusion import Design, Plan
 from cuco_ray.search.fast_path.members import Unlowerable
 from cuco_ray.search.fast_path.rules import lower_by_rules
 from cuco_ray.search.protocols import LanguageModel, ReplyPending
@@ -59,6 +59,7 @@ class StartingPoints:
         self._seeds = (self._job.workload.seeds if ledger.search.shipped_seeds else {}) | (
             ledger.journal.fact("seeds") or {}
         )
+        self._plans: dict[CommBackend, asyncio.Task[Plan]] = {}
         self._under_way: dict[str, asyncio.Lock] = {}
 
     async def precompile(self) -> None:
@@ -111,7 +112,9 @@ class StartingPoints:
     async def _designs(self, backend: CommBackend) -> Sequence[Design]:
         if not self._ledger.search.fusion:
             return ()
-        return (await asyncio.to_thread(fusing.planned, self._job, backend)).designs
+        if backend not in self._plans:
+            self._plans[backend] = asyncio.create_task(asyncio.to_thread(fusing.planned, self._job, backend))
+        return (await asyncio.shield(self._plans[backend])).designs
 
     async def _judge(self, source: str, origin: Origin, operator: str = "") -> Verdict:
         journal, code = self._ledger.journal, fingerprint(source)

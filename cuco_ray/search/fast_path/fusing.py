@@ -45,12 +45,13 @@ async def best(
         tried.append(attempt := await judged(design, backend, judge))
         if attempt.ok and (attempt.verdict.timing != "measured" or attempt.verdict.ci is None):
             return attempt
-    fused = max((each for each in tried if each.ok), key=lambda each: each.verdict.speedup or 0, default=None)
+    fused = max((each for each in tried if each.ok), key=lambda each: each.verdict.score or 0, default=None)
     plain = await lower(job, hardware, judge, None if fused else llm, backend, served)
     reasons = [each.message for each in tried] or [str(finding) for finding in found.findings]
     if fused:
-        ours, theirs = fused.verdict.speedup, plain.verdict.ci
-        if not ours or not theirs or theirs[0] <= ours:
+        ours, theirs = fused.verdict.score, plain.verdict.ci
+        if not ours or not theirs or plain.verdict.scored(theirs[0]) <= ours:
             return fused
-        reasons = [f"The kernel of {', '.join(fused.rules)} is slower here, at {fused.verdict.speedup:.2f}×."]
+        where = "here" if ours == fused.verdict.speedup else "on the real link, as modelled"
+        reasons = [f"The kernel of {', '.join(fused.rules)} is slower {where}, at {ours:.2f}×."]
     return plain.model_copy(update={"not_fused": tuple(reasons)})

@@ -99,6 +99,9 @@ def test_noise_in_the_baseline_does_not_order_kernels_that_the_link_holds_to_one
     again = projected(profile.model_copy(update={"baseline": slower}), job, hardware)
     assert again.projection.allowed == profile.projection.allowed < verdict.speedup
 
+    counted = verdict.model_copy(update={"profile": profile})
+    assert finals.with_traffic(verdict, counted).score == counted.score < verdict.score  # as when the last count fails
+
 
 def test_traffic_is_counted_where_the_timed_shapes_own_kernels_run(start):
     """The lowered all-gather mails small data, with flags that double it."""

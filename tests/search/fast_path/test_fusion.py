@@ -6,8 +6,9 @@ import pytest
 
 from cuco_ray import api, workloads
 from cuco_ray.frontends.cuda.analysis import analyze
+from cuco_ray.model.profile import Profile, Projection
 from cuco_ray.model.source import read_directive, read_knobs
-from cuco_ray.model.verdict import Verdict
+from cuco_ray.model.verdict import ShapeTime, Verdict
 from cuco_ray.search.fast_path import fusing, fusion
 from tests.search.fast_path.test_lowering import HARDWARE, OK, RACE, Script
 from tests.search.fast_path.trials import EXAMPLES, HERE, job_for
@@ -121,3 +122,11 @@ def test_on_a_gpu_the_plain_lowering_wins_only_if_it_is_clearly_faster(plain, fu
     lowering = best(Script(measured(1.2), measured(plain), measured(plain)))
     assert bool(lowering.rules) == fused
     assert fused or "slower here" in lowering.not_fused[0]
+
+
+def test_a_fused_kernel_that_the_real_link_would_choke_loses_to_the_plain_lowering():
+    profile = Profile.model_construct(projection=Projection(link="NVLink", speedup=0.9, allowed=0.9, traffic=3))
+    choked = measured(1.5).model_copy(update={"profile": profile, "shapes": (ShapeTime.model_construct(speedup=1.5),)})
+    lowering = best(Script(choked, measured(1.2), measured(1.2)))
+    assert not lowering.rules
+    assert "slower on the real link, as modelled, at 0.90×" in lowering.not_fused[0]
