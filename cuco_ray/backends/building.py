@@ -91,11 +91,11 @@ def _check_failure(done: process.Finished, source: str, seconds: float) -> None:
         raise _Uncached(Verdict.rejected("build", "compile time", message))
     if done.limit not in ("", "time"):
         raise _Uncached(Verdict.rejected("build", "too large", f"Its compiler {done.problem}."))
-    by_signal = (
-        done.code is None or done.code < 0 or done.code - 128 in signal.valid_signals()
-    )  # as a shell reports one
-    if by_signal or _MACHINE_TROUBLE.search(done.output):
-        problem = f"The compiler {done.problem or 'was stopped'}, working in {cache.root()}. {done.output[-500:]}"
+    by_signal = done.code is None or done.code < 0 or done.code - 128 in signal.valid_signals()  # the last by a shell
+    silent = not re.search("error|fatal", done.output, re.IGNORECASE)  # a full disk takes no message either
+    if by_signal or silent or _MACHINE_TROUBLE.search(done.output):
+        how = done.problem or "was stopped, as by a signal or a full disk"
+        problem = f"The compiler {how}, working in {cache.root()}. {done.output[-500:]}"
         raise _Uncached(Verdict.error("build", "machine", problem.strip(), retry=True))
     if not _SOURCES_FAULT.search(done.output):
         raise _Uncached(Verdict.rejected("build", "compile error", first_errors(done.output, source)))

@@ -46,6 +46,7 @@ def test_a_damaged_entry_is_built_again(damage):
         "sh -c 'kill -KILL $$'",
         "echo 'g++: fatal error: Terminated signal terminated program cc1plus'; exit 1",
         "echo 'kernel.cu:1:1: fatal error: error writing to a.s: No space left on device'; exit 1",
+        "echo 'kernel.cu:1:1: warning: unused'; exec >/dev/full 2>&1; echo 'error: no room'; exit 1",
         "ulimit -f 1; " + " ".join(GXX),
     ],
 )
