@@ -34,7 +34,7 @@ class Survey:
 
     checks: list[Check]
     versions: dict[str, str]  # of what must be the same on all
-    gpu_bytes: int
+    gpus: list[devices.Gpu]
 
 
 def survey(settings: SandboxSettings, builds_for_gpus: bool, gpu_count: int) -> Survey:
@@ -48,7 +48,7 @@ def survey(settings: SandboxSettings, builds_for_gpus: bool, gpu_count: int) -> 
     versions["cuco-ray"] = f"{cuco_ray.__version__}+{cache.folder_digest(imports.RUNNER_SOURCE)[:8]}"
     if gpu_count and settings.enabled:  # a runner may connect only to the ports of its own node's range
         versions["net.ipv4.ip_local_port_range"] = "-".join(_PORTS.read_text().split())
-    return Survey(checks, versions, gpu_bytes())
+    return Survey(checks, versions, devices.visible_gpus())
 
 
 def alike(nodes: Mapping[str, Mapping[str, str]]) -> Check:
@@ -162,10 +162,6 @@ def pytorch(*, on_gpus: bool) -> Check:
         cure = "A PyTorch step is timed beside PyTorch on the GPU, so install a build for CUDA."
         return Check(name="PyTorch", status="absent", detail=version, cure=cure)
     return Check(name="PyTorch", status="ok", detail=version)
-
-
-def gpu_bytes() -> int:
-    return min((gpu.memory_bytes for gpu in devices.visible_gpus()), default=0)
 
 
 def mpi() -> Check:

@@ -1,8 +1,9 @@
 """The groups of ranks that cover a machine or a cluster: each node alone, and like nodes together."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from cuco_ray.backends.cuda.devices import Gpu
 from cuco_ray.backends.cuda.machine import MAX_SHARING_RANKS
 from cuco_ray.run.layout import Layout
 
@@ -18,6 +19,11 @@ class Site:
     id: str
     resources: Mapping[str, float]
     gpu_bytes: int = 0
+    gpu_uuids: tuple[str, ...] = ()
+
+    def having(self, gpus: Sequence[Gpu]) -> "Site":
+        least = min((gpu.memory_bytes for gpu in gpus), default=0)
+        return replace(self, gpu_bytes=least, gpu_uuids=tuple(gpu.uuid for gpu in gpus[: self.gpus]))
 
     @property
     def gpus(self) -> int:
@@ -49,6 +55,12 @@ class Place:
             if len(self.nodes) == 1
             else f"{len(self.nodes)} nodes, with {self.nodes[0][:8]}"
         )
+
+
+def stand_ins(sites: Sequence[Site]) -> dict[str, Site]:
+    """By id, the first node with the same GPUs. It is tried for them all, since they could only wait for each other."""
+    first = {site.gpu_uuids or site.id: site for site in reversed(sites)}
+    return {site.id: first[site.gpu_uuids or site.id] for site in sites}
 
 
 def alone(site: Site) -> Place:

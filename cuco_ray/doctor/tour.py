@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from cuco_ray.actors import connection, nodes, pool
+from cuco_ray.backends.cuda import devices
 from cuco_ray.config import Config
 from cuco_ray.doctor import cures, machine, paths, places
 from cuco_ray.doctor.check import Check, Tell
@@ -44,7 +45,7 @@ class Tour:
                 self._tell(Check(name="placement", status="failed", detail=str(error)))
         if self._untried:
             detail = f"Time ran out before these: {', '.join(self._untried)}."
-            cure = "Cure what has failed and try again. What was compiled is kept."
+            cure = "Cure what has failed, end other jobs on the GPUs, and try again. What was compiled is kept."
             self._tell(Check(name="time limit", status="failed", detail=detail, cure=cure))
 
     def _on_one_group(self) -> None:
@@ -60,8 +61,9 @@ class Tour:
 
     def _everywhere(self) -> None:
         sites = self._loop.run(self._survey())
-        started = self._round([(places.alone(site), _ON_ONE_NODE) for site in sites])
-        sound = [site for site in sites if places.alone(site) in started]
+        own = {node: places.alone(site) for node, site in places.stand_ins(sites).items()}
+        started = self._round([(place, _ON_ONE_NODE) for place in dict.fromkeys(own.values())])
+        sound = [site for site in sites if own[site.id] in started]
         across = self._round([(place, _ACROSS_NODES) for place in places.together(sound)])
         self.hardware += [*started.values(), *across.values()]
 
@@ -79,11 +81,10 @@ class Tour:
             surveys = await together(*(self._survey_one(site, on_gpus) for site in sites))
             sound = {site.id: survey for site, survey in zip(sites, surveys, strict=True) if survey}
             self._tell(machine.alike({node[:8]: survey.versions for node, survey in sound.items()}))
-            sizes = {node: survey.gpu_bytes for node, survey in sound.items()}
+            found = {node: survey.gpus for node, survey in sound.items()}
         else:  # it has been looked at
-            sizes = {site.id: machine.gpu_bytes() for site in sites}
-        chosen = (site for site in sites if site.id in sizes and (site.gpus or not on_gpus))
-        return [dataclasses.replace(site, gpu_bytes=sizes[site.id]) for site in chosen]
+            found = {site.id: devices.visible_gpus() for site in sites}
+        return [site.having(found[site.id]) for site in sites if site.id in found and (site.gpus or not on_gpus)]
 
     async def _survey_one(self, site: Site, on_gpus: bool) -> machine.Survey | None:
         """None for a node that lacks something."""

@@ -93,6 +93,12 @@ def test_groups_cover_every_gpu_alone_and_like_nodes_together():
     assert places.together(sites) == [Place(("a", "b"), 4, 8)]
 
 
+def test_nodes_with_the_same_gpu_are_tried_alone_only_once():
+    uuids = {"a": ("x",), "b": ("x",), "c": ("y",), "d": (), "e": ()}
+    sites = [Site(name, {"GPU": 1}, 80 << 30, own) for name, own in uuids.items()]
+    assert "".join(site.id for site in places.stand_ins(sites).values()) == "aacde"
+
+
 def test_the_file_has_no_secret_and_replaces_nothing(no_gpu, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(Tour, "take", lambda *_, **__: None)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-from-the-environment")
