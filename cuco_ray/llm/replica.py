@@ -114,6 +114,7 @@ class Replica:
             answer = json.loads(answer)
         if not response.ok:
             raise self._explain(response, answer)
+        answer = {field: answer} if isinstance(answer, list) and not body else answer  # as Together lists its models
         items = answer.get(field) if isinstance(answer, dict) else None
         if items and isinstance(items, list) and all(isinstance(item, dict) for item in items):
             self._failures = 0
@@ -137,6 +138,8 @@ class Replica:
                     "To send one here, name its variable in llm.api_key_env, in a --config file."
                 )
             return KeyRefused(f"{said}\n{cure}")
+        if status == 429 and message.startswith("Request too large"):  # for a minute's quota, so waiting cannot help
+            return SetupError(f"{said}\nSet llm.context_tokens below that limit, then resume the run.")
         if status in (408, 409, 429) or status >= 500:
             return self._pause(Unavailable(said), _retry_after(response.headers.get("retry-after", "")))
         return Rejected(status, message, str(fields.get("param") or ""))

@@ -269,7 +269,10 @@ def test_who_gets_the_default_key(url, trusted):
     assert (replica._is_openai(url) or replica._is_this_machine(url)) == trusted
 
 
-@pytest.mark.parametrize("listing", [Response("", 401), Response("", 403), Response({"data": [{"id": "another"}]})])
+@pytest.mark.parametrize(
+    "listing",
+    [Response("", 401), Response("", 403), Response({"data": [{"id": "another"}]}), Response([{"id": "another"}])],
+)
 def test_a_model_that_answers_need_not_be_listed(listing):
     class Restricted(LlmServer):
         def answer(self, path, *rest):
@@ -290,6 +293,13 @@ def test_a_model_that_answers_need_not_be_listed(listing):
 def test_an_account_that_stops_working_stops_the_run(body, cure):
     with LlmServer(in_turn("hi", Response(body, 400))) as server, pytest.raises(SetupError, match=cure):
         ask(server.url, times=2)
+
+
+def test_a_request_above_a_minutes_quota_is_not_sent_again():
+    said = "Request too large for test-model on tokens per min (TPM): Limit 30000, Requested 45000."
+    with LlmServer(in_turn(error(429, said))) as server, pytest.raises(SetupError, match=r"llm\.context_tokens"):
+        ask(server.url)
+    assert len(server.requests) == 1
 
 
 def test_thinking_that_only_the_total_holds_is_counted():
