@@ -106,7 +106,8 @@ def _stall(trace: Trace, rank: int) -> float:
             (task, periods.length(e for e in waits if (e.task, e.block) == (task, block))) for task, block in blocks
         ]
         stall = sum(us / min(trace.tasks[task].blocks or 1, trace.sms) for task, us in each)
-        return min(stall, periods.length(waits)) + trace.total_us - periods.extent(tasks)[1]
+        in_nccl = periods.length(task for task in tasks if task.kind == "collective")
+        return min(stall, periods.length(waits)) + in_nccl + trace.total_us - periods.extent(tasks)[1]
     busy: list[Event | Task] = [event for event in events if event.kind in ("work", "sleep")]
     busy += [task for task in tasks if task.kind == "library"]
     return periods.length(waits, without=busy) + trace.total_us - periods.extent(tasks)[1]

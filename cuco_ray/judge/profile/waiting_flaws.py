@@ -55,7 +55,8 @@ def late_rank(step: Evidence) -> Diagnosis | None:
         return None
     late = min(range(step.trace.ranks), key=step.stalls.__getitem__)
     cost = _lateness(step.stalls, late)
-    if step.roles or _lateness(step.baseline_stalls, late) > 0.01 * step.baseline.total_us:
+    usual = 0.01 * step.baseline.total_us if step.trace.path else cost / 3  # a GPU's ranks always differ by some µs
+    if step.roles or _lateness(step.baseline_stalls, late) > usual:
         cost = min(cost, step.path_us("sleep", rank=late))  # its work is meant to be more
     elif step.tiled() and cost < 0.3 * step.total:
         cost = min(cost, step.path_us("sleep", rank=late) + _untiled_excess(step, late))

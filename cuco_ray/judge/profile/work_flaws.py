@@ -9,6 +9,7 @@ from cuco_ray.model.trace import Event
 from cuco_ray.wording import count, size
 
 _ENOUGH_THREADS = 128  # on an SM
+_HANDSHAKE_THREADS = 64  # a kernel of no more only meets its peers
 
 
 def few_blocks(step: Evidence) -> Diagnosis | None:
@@ -19,6 +20,8 @@ def few_blocks(step: Evidence) -> Diagnosis | None:
         used = min(blocks / sms, blocks * threads / (sms * _ENOUGH_THREADS))
         beside = [other for other in step.tasks(task.rank) if other is not task and other.kind != "collective"]
         if not step.trace.path:
+            if task.blocks * task.threads <= _HANDSHAKE_THREADS:
+                continue  # its waits may have no probes
             waits = step.events("wait", task=number)
             busy = periods.length([task], without=[*waits, *beside]) - 2 * step.rates.launch_us
         elif task.tensor_flops or (task.longest_loop > 2 and step.computes(task)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 
 import pytest
 
@@ -11,6 +12,9 @@ from cuco_ray.backends.cuda.evaluator import CudaEvaluator
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import counting
 from cuco_ray.config import Config
+from cuco_ray.judge.profile.bound import Rates
+from cuco_ray.judge.profile.diagnoses import diagnose
+from cuco_ray.judge.profile.evidence import Evidence
 from cuco_ray.judge.profile.projection import projected
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.served import Served
@@ -49,6 +53,35 @@ def test_the_timeline_splits_the_baseline_and_shows_the_flaws_that_a_gpu_can_see
         profile = evaluator.judge(kernel(50, **behaviour), "full").profile
         assert [one.flaw for one in profile.diagnoses] == named
         assert max(span.end_us for span in profile.timeline) == pytest.approx(50, rel=0.03)
+
+
+def traced(*ranks):
+    """Each rank is its calls, as (name, blocks, threads, microseconds), and how long its blocks wait for rank 1."""
+    replies = []
+    for calls, waited in ranks:
+        starts = [0, *itertools.accumulate(us for *_, us in calls)]
+        marks = [[0, start, *call[:3]] for start, call in zip(starts, [*calls, ("", 0, 0)], strict=True)]
+        probes = [[0, 1000 * waited, block, 1, 0, "a signal"] for block in range(24) if waited]
+        replies.append({"marks": marks, "stamps_ns": 1000 * starts[-1], "probes": probes})
+    return profiler.read(replies, sms=24)
+
+
+def flaws_in(trace, baseline):
+    return [one.flaw for one in diagnose(Evidence(trace, baseline, Rates(1, 1, 1, 3, 2)))]
+
+
+@pytest.mark.parametrize(("work", "gather", "named"), [(50, 52, ["late rank"]), (80, 20, [])])
+def test_a_rank_is_late_unless_the_baseline_gives_it_more_work_too(work, gather, named):
+    def baseline(work, gather):
+        return [("work", 24, 256, work), ("ncclAllGather", 0, 0, gather)], 0
+
+    fused = [("fused", 24, 256, 80)]
+    assert flaws_in(traced((fused, 30), (fused, 0)), traced(baseline(50, 50), baseline(work, gather))) == named
+
+
+def test_a_warp_that_only_meets_its_peers_is_not_too_few_blocks():
+    step = traced(*[([("work", 24, 256, 60), ("close_round", 1, 32, 20)], 0)] * 2)
+    assert flaws_in(step, step) == []
 
 
 def test_a_timeline_that_fails_changes_no_verdict(start):
