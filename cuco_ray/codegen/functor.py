@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from cuco_ray.codegen import precision
 from cuco_ray.codegen.cxx import TEMPLATES, Names, c_type, on_host, real_on_host
 from cuco_ray.codegen.domain import ONE, ZERO, Domain
 from cuco_ray.codegen.lanes import Lanes, Spread
@@ -46,6 +47,7 @@ class Form:
 
     lanes: int | None = None
     split: bool = False  # unless it takes a Row, `fetch` makes the loads and `at` takes what that returns
+    quick: bool = False  # it divides and takes exp approximately, where that cannot show
     given: str = ""  # a buffer that is not loaded: `at` takes its elements last, as `values`
     returned: str = ""  # a buffer that is not stored: its elements replace `values`
     values: str = ""  # their dtype
@@ -117,6 +119,7 @@ class _Writer:
         self.names = Names([*dims.values(), *pointers.values()])
         self.fields: dict[str, tuple[str, str]] = {}  # by the host's expression: type and name
         self.uses = Counter([arg for term in self.terms for arg in term.args] + [s.value for s in loop.stores])
+        self.quick = precision.approximable(loop) if form.quick else set()
         self.count = 0
 
     def _parse(self, text: str) -> Size:
@@ -312,6 +315,8 @@ class _Writer:
                 return f"bits<{kind}>({_bare(args[0])})"
             case "where":
                 return f"({args[0]} ? {args[1]} : {args[2]})"
+            case op if at in self.quick and self.varies[at]:
+                value = f"{precision.QUICK[op]}({', '.join(map(_bare, args))})"
             case op if op in _TESTS:
                 return f"({args[0]} {_TESTS[op]} {args[1]})"
             case "div" if not is_float(term.dtype):

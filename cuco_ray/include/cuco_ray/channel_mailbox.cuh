@@ -44,6 +44,25 @@ template <class T> class Mailbox {
     uint64_t half[2];
   };
 
+  struct Letter {
+    uint64_t halves[2 * pairs];
+
+    __device__ __forceinline__ bool is_of(uint64_t round) const {
+      bool whole = true;
+#pragma unroll
+      for (uint64_t half : halves) whole &= uint32_t(half >> 32) == uint32_t(round);
+      return whole;
+    }
+    __device__ __forceinline__ T value() const {
+      uint32_t bits[2 * pairs];
+#pragma unroll
+      for (int i = 0; i < 2 * pairs; ++i) bits[i] = uint32_t(halves[i]);
+      T value;
+      memcpy(&value, bits, sizeof value);
+      return value;
+    }
+  };
+
  public:
   Mailbox() = default;
   // Collective. Each sender may use the indices below `capacity` at each peer.
@@ -74,23 +93,36 @@ template <class T> class Mailbox {
   // Waits for that value. Receive all that is sent, within the round.
   template <class D> __device__ __forceinline__ T receive(Round<D>& round, int sender, size_t index) const {
     Pair* from = cell_of(round, sender, index).data;
-    uint32_t bits[2 * pairs];
-    spin_until(round.link().dog, "Mailbox::send() of the index", sender, int(index), 1, [&]() -> uint64_t {
-      bool arrived = true;
+    Letter letter;
+    spin_until(round.link().dog, "Mailbox::send() of the index", sender, int(index), 1, [&]() -> uint64_t { return (letter = read(from)).is_of(round.number); });
+    return letter.value();
+  }
+
+  // The same from each of `senders`, with the loads of four in flight. It calls use(sender, value) in order of rank.
+  // This rank sends itself nothing: its value is `own`.
+  template <class D, class Use>
+  __device__ __forceinline__ void receive_each(Round<D>& round, Ranks senders, size_t index, T own, Use use) const {
+    constexpr int depth = 4;
+    const int rank = round.channel.rank;
+#pragma unroll 1
+    for (int first = 0; first < round.channel.ranks; first += depth) {
+      Letter letters[depth] = {};
+      for (unsigned missing = senders.without(rank).bits >> first & ((1 << depth) - 1); missing;) {
+        const int next = __ffs(missing) - 1;
+        spin_until(round.link().dog, "Mailbox::send() of the index", first + next, int(index), 1, [&]() -> uint64_t {
 #pragma unroll
-      for (int i = 0; i < pairs; ++i) {
-        const Pair pair = load(from + i * capacity_);
+          for (int i = 0; i < depth; ++i)
+            if (missing >> i & 1) letters[i] = read(cell_of(round, first + i, index).data);
 #pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          bits[2 * i + h] = uint32_t(pair.half[h]);
-          arrived &= uint32_t(pair.half[h] >> 32) == uint32_t(round.number);
-        }
+          for (int i = 0; i < depth; ++i)
+            if (letters[i].is_of(round.number)) missing &= ~(1u << i);
+          return !(missing >> next & 1);
+        });
       }
-      return arrived;
-    });
-    T value;
-    memcpy(&value, bits, sizeof value);
-    return value;
+#pragma unroll
+      for (int i = 0; i < depth; ++i)
+        if (senders.has(first + i)) use(first + i, first + i == rank ? own : letters[i].value());
+    }
   }
 
  private:
@@ -105,10 +137,13 @@ template <class T> class Mailbox {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(pair.half[0]), "l"(pair.half[1]) : "memory");
   }
 
-  __device__ __forceinline__ static Pair load(Pair* from) {
-    Pair pair;
-    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(pair.half[0]), "=l"(pair.half[1]) : "l"(from) : "memory");
-    return pair;
+  __device__ __forceinline__ Letter read(Pair* from) const {
+    Letter letter;
+#pragma unroll
+    for (int i = 0; i < pairs; ++i)
+      asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                   : "=l"(letter.halves[2 * i]), "=l"(letter.halves[2 * i + 1]) : "l"(from + i * capacity_) : "memory");
+    return letter;
   }
 };
 

@@ -71,7 +71,11 @@ template <class T, int N> class Total {
   }
 
   __device__ __forceinline__ Pack<T, N> result(ncclRedOp_t op, int ranks) {
-    if (op == ncclAvg) {
+    if (op == ncclAvg && std::is_floating_point_v<Wide> && (ranks & (ranks - 1)) == 0) {  // the same bits, far sooner
+      const Wide part = Wide(1) / static_cast<Wide>(ranks);
+#pragma unroll
+      for (int i = 0; i < N; ++i) values_[i] *= part;
+    } else if (op == ncclAvg) {
 #pragma unroll
       for (int i = 0; i < N; ++i) values_[i] /= static_cast<Wide>(ranks);
     }

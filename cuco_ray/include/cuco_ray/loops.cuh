@@ -68,6 +68,12 @@ struct Prod {
 };
 struct Max {
   template <class T> __device__ T operator()(T a, T b) const { return maximum(a, b); }
+#if __CUDA_ARCH__ >= 800 && !defined(CUCO_SIM)
+  __device__ float operator()(float a, float b) const {  // one instruction for three
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
 };
 struct Min {
   template <class T> __device__ T operator()(T a, T b) const { return minimum(a, b); }
@@ -93,6 +99,15 @@ template <class P, size_t Most = 16> struct Words {
   static constexpr int count = sizeof(P) / sizeof(Type);
   Type words[count];
 };
+
+template <class Word> __device__ __forceinline__ void store_word(Word* to, Word word) { *to = word; }
+#ifndef CUCO_SIM
+// Left to itself, nvcc stores it in four parts where the address takes some working out.
+__device__ __forceinline__ void store_word(uint4* to, uint4 word) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"l"(__cvta_generic_to_global(to)), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
+}
+#endif
 
 }  // namespace detail
 
@@ -122,11 +137,12 @@ template <int Lanes, class T> __device__ __forceinline__ Pack<T, Lanes> load(con
   return bits<Pack<T, Lanes>>(fetched<Lanes>(from, there).loaded);
 }
 
+// To global memory.
 template <class T, int Lanes> __device__ __forceinline__ void store(T* to, const Pack<T, Lanes>& pack) {
   using Words = detail::Words<Pack<T, Lanes>>;
   const Words stored = bits<Words>(pack);
 #pragma unroll
-  for (int i = 0; i < Words::count; ++i) reinterpret_cast<typename Words::Type*>(to)[i] = stored.words[i];
+  for (int i = 0; i < Words::count; ++i) detail::store_word(reinterpret_cast<typename Words::Type*>(to) + i, stored.words[i]);
 }
 
 // For an address that is data, and that several threads may therefore have. Any one of them wins, as in PyTorch.

@@ -57,7 +57,7 @@ struct RelayShape {
 struct RelayTuning {
   int threads = 256;    // of a block: a power of two from 32
   int resident = 768;   // threads on an SM
-  int piece_kib = 256;  // what a block touches for a piece. Its stages and meetings wait some 10 µs, whatever its size
+  int piece_kib = 192;  // what a block touches for a piece. Small ones wait more, and large ones do not stay in L2
   bool prefetch = true;
 };
 
@@ -80,7 +80,7 @@ template <class D> class Relay {
       : tuning_(tuning), grain_(shape.grain), blocks_(ctx.sms * std::max(tuning.resident / tuning.threads, 1)), link_(ctx, 2 * blocks_) {
     const int64_t bytes = std::max<int64_t>(shape.bytes, 1);
     least_ = in_grains(16 * tuning.threads / bytes);
-    most_ = in_grains(std::min(int64_t(tuning.piece_kib) * 1024 / bytes, std::max<int64_t>(cdiv(shape.units, blocks_), least_)));
+    most_ = in_grains(std::min((tuning.piece_kib * 1024 + bytes / 2) / bytes, std::max<int64_t>(cdiv(shape.units, blocks_), least_)));
     blocks_ = std::clamp<int64_t>(cdiv(shape.units, std::min(least_, most_)), 1, blocks_);
   }
 
@@ -188,17 +188,15 @@ template <class D> class Piece {
   // Runs an element-wise functor, with the loads of Batch calls in flight. bind(Body&, share) may redirect its pointers.
   template <int Lanes, int Batch, class Body, int Axes, bool ByShare, class Bind = Unbound>
   __device__ __forceinline__ void each(const Pass<Body, Axes, ByShare>& pass, Bind bind = {}) const {
-#pragma unroll 1
-    for (int turn = 0; turn < (ByShare ? ranks : 1); ++turn) {
-      const int share = ByShare ? share_at(turn, ranks) : 0;
+    for_shares<ByShare>(ranks, [&](int share, Crew crew) {
       Body body = pass.body;
       bind(body, share);
       const auto fetch = [&](auto... index) { return body.template fetch<Lanes>(index...); };
-      for_batches<Batch>(ncclCoopCta(), units * pass.width / Lanes, [&](int i) { return visit(pass, share, i * Lanes, fetch); },
+      for_batches<Batch>(crew, units * pass.width / Lanes, [&](int i) { return visit(pass, share, i * Lanes, fetch); },
                          [&](int i, const auto& loaded) {
                            visit(pass, share, i * Lanes, [&](auto... index) { body.template at<Lanes>(index..., loaded); });
                          });
-    }
+    });
   }
 
   // Runs a row-wise functor. Part of a warp takes a row, or the whole block if the rows are long or few.
@@ -220,19 +218,20 @@ template <class D> class Piece {
     }
   }
 
-  // Copies every share of `to` from that of `from`.
-  template <class T> __device__ __forceinline__ void copy(const Span<T>& to, const Span<T>& from) const {
-#pragma unroll 1
-    for (int turn = 0; turn < to.shares; ++turn) {
-      T* target = to.at(share_at(turn, to.shares));
-      const T* source = from.at(share_at(turn, to.shares));
+  // Copies every share of `to` from that of `from`. A side that streams leaves L2 first.
+  template <bool ToStreams = false, bool FromStreams = false, class T>
+  __device__ __forceinline__ void copy(const Span<T>& to, const Span<T>& from) const {
+    constexpr auto policy = [](bool streams) { return streams ? CachePolicy::streaming : CachePolicy::normal; };
+    for_shares<true>(to.shares, [&](int share, Crew crew) {
+      T* target = to.at(share);
+      const T* source = from.at(share);
       const bool aligned = (reinterpret_cast<uintptr_t>(target) | reinterpret_cast<uintptr_t>(source)) % 16 == 0;
       const int vectors = aligned ? to.count * sizeof(T) / 16 : 0;
-      for_batches<4>(ncclCoopCta(), vectors, [&](int i) { return reinterpret_cast<const uint4*>(source)[i]; },
-                     [&](int i, uint4 bits) { reinterpret_cast<uint4*>(target)[i] = bits; });
+      for_batches<4>(crew, vectors, [&](int i) { return load_vector(reinterpret_cast<const uint4*>(source) + i, policy(FromStreams)); },
+                     [&](int i, uint4 bits) { store_vector(reinterpret_cast<uint4*>(target) + i, bits, policy(ToStreams)); });
 #pragma unroll 1
-      for (int i = vectors * (16 / sizeof(T)) + threadIdx.x; i < to.count; i += blockDim.x) target[i] = source[i];
-    }
+      for (int i = vectors * (16 / sizeof(T)) + crew.thread; i < to.count; i += crew.threads) target[i] = source[i];
+    });
   }
 
   // ReduceScatter: `to` gets this rank's share of every rank's `from`, reduced in order of rank.
@@ -263,6 +262,24 @@ template <class D> class Piece {
   // Each rank starts with its own share, so that they do not all turn to one peer.
   __device__ __forceinline__ int share_at(int turn, int shares) const {
     return shares == 1 ? 0 : rank + turn < shares ? rank + turn : rank + turn - shares;
+  }
+
+  struct Crew {
+    int thread, threads;
+    __device__ int thread_rank() const { return thread; }
+    __device__ int size() const { return threads; }
+  };
+
+  // Calls action(share, Crew). Groups of warps take the shares side by side, so that even a small piece fills their batches.
+  template <bool ByShare, class Action> __device__ __forceinline__ void for_shares(int shares, Action action) const {
+    if constexpr (ByShare) {
+      const int crews = min(shares & -shares, int(blockDim.x / 32)), shift = __ffs(blockDim.x) - __ffs(crews);
+#pragma unroll 1
+      for (int turn = threadIdx.x >> shift; turn < shares; turn += crews)
+        action(share_at(turn, shares), Crew{int(threadIdx.x) & ((1 << shift) - 1), 1 << shift});
+    } else {
+      action(0, Crew{int(threadIdx.x), int(blockDim.x)});
+    }
   }
 
   // Calls action(index...) for the i-th index of the piece's part of that share.

@@ -35,7 +35,7 @@ template <class T> class Mail {
   template <class D>
   __device__ __forceinline__ void collect(Round<D>& round, const Piece<D>& piece, const Span<T>& to, const Span<T>& from, Ranks senders) const {
     for (int i = threadIdx.x * size; i < from.count; i += blockDim.x * size)
-      for (int sender : senders) write(to, to.shares == 1 ? 0 : sender, i, letter(round, piece, from, sender, i));
+      receive(round, piece, from, senders, i, [&](int sender, uint64_t word) { write(to, to.shares == 1 ? 0 : sender, i, word); });
   }
 
   // `to` gets what all ranks have posted, reduced in order of rank.
@@ -43,8 +43,7 @@ template <class T> class Mail {
   __device__ __forceinline__ void reduce(Round<D>& round, const Piece<D>& piece, const Span<T>& to, const Span<T>& from, ncclRedOp_t op) const {
     for (int i = threadIdx.x * size; i < from.count; i += blockDim.x * size) {
       cuco_ray::detail::Total<T, size> total{};
-#pragma unroll 1
-      for (int sender = 0; sender < piece.ranks; ++sender) total.add(op, sender, bits<Letter>(letter(round, piece, from, sender, i)));
+      receive(round, piece, from, Ranks::range(0, piece.ranks), i, [&](int sender, uint64_t word) { total.add(op, sender, bits<Letter>(word)); });
       write(to, 0, i, bits<uint64_t>(total.result(op, piece.ranks)));
     }
   }
@@ -56,9 +55,9 @@ template <class T> class Mail {
     return size_t(span.origin + i) / size + piece.number;
   }
 
-  template <class D> __device__ __forceinline__ uint64_t letter(Round<D>& round, const Piece<D>& piece, const Span<T>& from, int sender, int i) const {
-    if (sender == piece.rank) return read(from, from.shares == 1 ? 0 : sender, i);
-    return box_.receive(round, sender, index(piece, from, i));
+  template <class D, class Use>
+  __device__ __forceinline__ void receive(Round<D>& round, const Piece<D>& piece, const Span<T>& from, Ranks senders, int i, Use use) const {
+    box_.receive_each(round, senders, index(piece, from, i), read(from, from.shares == 1 ? 0 : piece.rank, i), use);
   }
 
   __device__ __forceinline__ static uint64_t read(const Span<T>& span, int share, int i) {

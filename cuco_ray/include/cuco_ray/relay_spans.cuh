@@ -30,6 +30,32 @@ template <class T> struct Striped {
   __device__ __forceinline__ T& operator[](int64_t index) const { return *(*this + index); }
 };
 
+// Stands in for a functor's pointer to data that is used once. That leaves L2 first, so that cells and rows stay.
+template <class T> struct Streaming {
+  T* data;
+
+  __host__ __device__ Streaming(T* data) : data(data) {}
+  __device__ __forceinline__ Streaming operator+(int64_t index) const { return Streaming(data + index); }
+  __device__ __forceinline__ T& operator[](int64_t index) const { return data[index]; }
+};
+template <bool Streams, class T> using StreamingIf = std::conditional_t<Streams, Streaming<T>, T*>;
+
+template <int Lanes, class T> __device__ __forceinline__ auto fetched(Streaming<T> from, bool there = true) {
+  Fetched<std::remove_const_t<T>, Lanes> found = {};
+  using Words = decltype(found.loaded);
+#pragma unroll
+  for (int i = 0; i < Words::count; ++i)
+    if (there) found.loaded.words[i] = __ldcs(reinterpret_cast<const typename Words::Type*>(from.data) + i);
+  return found;
+}
+
+template <class T, int Lanes> __device__ __forceinline__ void store(Streaming<T> to, const Pack<T, Lanes>& pack) {
+  using Words = detail::Words<Pack<T, Lanes>>;
+  const Words stored = bits<Words>(pack);
+#pragma unroll
+  for (int i = 0; i < Words::count; ++i) __stcs(reinterpret_cast<typename Words::Type*>(to.data) + i, stored.words[i]);
+}
+
 // An array of [shares, units, width] in full, and room for each block's piece of one.
 template <class T> struct Whole {
   Buffer<T> memory;

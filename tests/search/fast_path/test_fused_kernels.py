@@ -8,6 +8,7 @@ from cuco_ray import api, config
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.model.job import Job
 from cuco_ray.search.fast_path import fusing
+from cuco_ray.search.fast_path.fusion import caching
 from tests.search.fast_path.random_graphs import in_small_pieces, random_workload
 from tests.search.fast_path.trials import EXAMPLES, HERE, job_for
 
@@ -27,7 +28,9 @@ def sources_of(job):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_kernel_of_a_random_graph(seed):
+def test_every_kernel_of_a_random_graph(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(caching, "_STREAMING_BYTES", 0)
     workload = random_workload(seed)
     job = Job(workload=workload, backend="sim", shapes=("sim",), ranks=workload.ranks[0])
     if not (sources := sources_of(job)) and MORE:

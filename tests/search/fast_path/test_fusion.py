@@ -5,7 +5,9 @@ import asyncio
 import pytest
 
 from cuco_ray import api, workloads
+from cuco_ray.codegen import precision
 from cuco_ray.frontends.cuda.analysis import analyze
+from cuco_ray.model.graph import Loop, Store, Term
 from cuco_ray.model.profile import Profile, Projection
 from cuco_ray.model.source import read_directive, read_knobs
 from cuco_ray.model.verdict import ShapeTime, Verdict
@@ -90,6 +92,24 @@ def test_a_size_that_the_gemm_part_cannot_take_keeps_the_plain_calls():
     assert ".fits() ? " not in fusion.plan(MLP, "lsa").designs[0].source
     findings = fusion.plan(odd, "lsa", shape=list(odd.shapes)[-1]).findings
     assert all("hidden to be a multiple of 8, and it is 20" in finding.reason for finding in findings)
+
+
+@pytest.mark.parametrize(
+    ("uses", "quick"),
+    [
+        ([("cast", "bfloat16", "")], True),
+        ([("reduce", "float32", "sum")], True),
+        ([("reduce", "float32", "max")], False),
+        ([("neg", "float32", "")], False),
+        ([("cast", "int8", "")], False),
+        ([("cast", "bfloat16", ""), ("cast", "float32", ""), ("rint", "float32", ""), ("cast", "bfloat16", "")], False),
+    ],
+)
+def test_a_quotient_is_approximate_only_where_that_cannot_show(uses, quick):
+    terms = [Term(op="load", dtype="float32", text="_0", buffer="x"), Term(op="div", dtype="float32", args=(0, 0))]
+    terms += [Term(op=op, dtype=dtype, args=(at,), text=text) for at, (op, dtype, text) in enumerate(uses, 1)]
+    loop = Loop(extents=("n",), terms=tuple(terms), stores=(Store(buffer="y", index="_0", value=len(terms) - 1),))
+    assert precision.approximable(loop) == ({1} if quick else set())
 
 
 def test_analyze_takes_a_workload_or_a_bare_file(tmp_path):

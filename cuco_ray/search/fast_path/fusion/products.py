@@ -57,7 +57,7 @@ class Epilogue:
     def called(self, scope: Scope, dtype: str, striped: str = "") -> Called:
         """`dtype` is the tile's. The buffer `striped` lies on all ranks."""
         lanes, types = 16 // ITEM_SIZES[dtype], {striped: scope.striped(striped)} if striped else {}
-        form = Form(lanes, split=True, given=self.given, returned=self.returned, values=dtype, types=types)
+        form = Form(lanes, split=True, quick=True, given=self.given, returned=self.returned, values=dtype, types=types)
         called = scope.functor(self.loop, form, {striped: "striped"})
         for size in sorted(called.functor.needs, key=str):
             scope.need(size, lanes)
@@ -201,7 +201,9 @@ def require_together(step: Step, fed: Feed, at: int, move: Move) -> None:
         raise Misfit("the result overwrites what the product still reads")
 
 
-def gemm(scope: Scope, product: Product, dtype: str, *, pace: int | None = None, pairs: bool = True) -> dict[str, str]:
+def gemm(
+    scope: Scope, product: Product, dtype: str, *, pace: int | None = None, pairs: bool = True, band: int = 8
+) -> dict[str, str]:
     """What gemm.cuh.j2 needs. `dtype` is the tile's."""
     scope.include("gemm.cuh")
     scope.agree(*product.shape, product.k, product.layout, product.dtype, dtype)
@@ -210,7 +212,7 @@ def gemm(scope: Scope, product: Product, dtype: str, *, pace: int | None = None,
     widths = (0, 128, 160, 176, 208, 256) if product.layout == "nt" else (0, 128, 192, 256)
     tuning = {
         "tile_n": scope.knob("tile_n", 0, widths, "0: whichever fills the last wave best"),
-        "band": scope.knob("band", 8 if over_lsa else 4, (1, 2, 4, 8, 16)),
+        "band": scope.knob("band", band if over_lsa else 4, (1, 2, 4, 8, 16)),
     }
     if pace is not None:
         tuning["pace"] = scope.knob("pace", pace, (0, 40, 70), "percent of a tile's time that its stores may take")

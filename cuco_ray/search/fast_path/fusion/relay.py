@@ -1,16 +1,16 @@
 """A chain as one kernel of relay.cuh: where each buffer's piece lies, and which stages come between two meetings."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from cuco_ray.codegen.cxx import c_type
-from cuco_ray.codegen.domain import ONE, ZERO, count
+from cuco_ray.codegen.domain import ONE, count
 from cuco_ray.codegen.functor import BYTES_IN_FLIGHT, Form, batch_for, functor
 from cuco_ray.model import graph
 from cuco_ray.model.dtypes import ITEM_SIZES
 from cuco_ray.model.size import Size
-from cuco_ray.search.fast_path.fusion import indexing
+from cuco_ray.search.fast_path.fusion import caching, indexing
 from cuco_ray.search.fast_path.fusion.chain import Chain
 from cuco_ray.search.fast_path.fusion.rules import needless_barriers
 from cuco_ray.search.fast_path.fusion.scope import Scope
@@ -28,6 +28,7 @@ class _Array:
     type: str
     width: str
     shares: str
+    bytes: int  # of all units, at the timed size
     memory: str = ""  # none for cells
     uses: list[int] = field(default_factory=list)  # of cells: the levels from the first store to the peers' last load
     sets: int = 1
@@ -106,18 +107,23 @@ class _Writer:
         few = typical(chain.units) <= 128 and chain.widest >= 2048
         scope.include("relay_mail.cuh" if self.mails else "relay.cuh")
         prefetched, stages = self._prefetched(), self._in_order()
-        scope.agree(chain.units, self._footprint(), chain.is_flat, meet_last)
+        footprint = caching.footprint(chain)
+        kept = sum(
+            array.bytes * array.sets for array in self.arrays.values() if array in prefetched or not array.memory
+        )
+        piece_kib = caching.piece_kib(chain, kept)
+        scope.agree(chain.units, footprint, piece_kib, chain.is_flat, meet_last)
         scope.agree(*((a.type, a.width, a.shares, a.sets) for a in self.arrays.values() if not a.memory))
         scope.agree(*((mail["type"], mail["width"]) for mail in self.mails))
         scope.agree(*(stage["kind"] for stage in stages if stage["kind"] not in ("loop", "sync")))
         return scope.render(
             "relay.cuh.j2",
             units=scope.host(chain.units),
-            bytes=scope.host(self._footprint()),
+            bytes=scope.host(footprint),
             grain=_FLAT_GRAIN if chain.is_flat else 1,
             threads=scope.knob("threads", 512 if few else 256, (128, 256, 512, 1024)),
             resident=scope.knob("resident", 512 if heavy or few else 768, (512, 768, 1024, 2048), "threads on an SM"),
-            piece_kib=scope.knob("piece_kib", 256, (64, 128, 256, 512, 1024), "what a block touches for a piece"),
+            piece_kib=scope.knob("piece_kib", piece_kib, caching.PIECE_KIB, "what a block touches for a piece"),
             prefetch=scope.knob("prefetch", 1, (0, 1)) if prefetched else "false",
             prefetched=prefetched,
             arrays=list(self.arrays.values()),
@@ -132,9 +138,10 @@ class _Writer:
 
     def _array(self, key: object, wish: str, buffer: str, share: Size, in_shares: bool, memory: str = "") -> _Array:
         if key not in self.arrays:
-            name, kind = self.scope.names.new(wish), c_type(self.step.buffers[buffer].dtype)
+            name, dtype = self.scope.names.new(wish), self.step.buffers[buffer].dtype
+            size = self.step.domain.typical(share * (RANKS if in_shares else ONE)) * ITEM_SIZES[dtype]
             width = self.scope.host(self.step.domain.quotient(share, self.chain.units) or ONE)
-            self.arrays[key] = _Array(name, kind, width, "ranks" if in_shares else "1", memory)
+            self.arrays[key] = _Array(name, c_type(dtype), width, "ranks" if in_shares else "1", size, memory)
         return self.arrays[key]
 
     def _whole(self, view: graph.View, share: Size, in_shares: bool, *, written: bool = False) -> _Span:
@@ -175,7 +182,8 @@ class _Writer:
             source, maker = self._cells(at, move.send, move.sends_shares, "cells"), self._maker(at, move)
             if maker is None:
                 send = self._whole(move.send, move.count, move.sends_shares)
-                self._stage(level, at, "copy", to=_Span(source), source=send)
+                streams = "false", self._streams(at, move.send.buffer)
+                self._stage(level, at, "copy", to=_Span(source), source=send, streams=streams)
             else:
                 self.stored[maker][move.send.buffer] = _Span(source)
             source.uses.append(level if maker is None else self.start[maker])
@@ -200,7 +208,8 @@ class _Writer:
         for user in users:
             self.loaded[user][move.recv.buffer] = result
         if not users and move.op != "reduce_scatter":
-            self._stage(self.end[at], at, "copy", to=recv(), source=result)
+            streams = self._streams(at, move.recv.buffer), "false"
+            self._stage(self.end[at], at, "copy", to=recv(), source=result, streams=streams)
 
     def _maker(self, at: int, move: Move) -> int | None:
         """The loop that can store what is sent straight into the cells."""
@@ -231,7 +240,12 @@ class _Writer:
             lanes = min(lanes, 4)  # or it runs out of registers
         if not usual.columns and step.domain.typical(whole_vectors) % lanes:
             lanes = 1
-        called = scope.functor(loop, Form(lanes, split=True), dict.fromkeys(spans, "nullptr"))
+        types = {
+            name: f"StreamingIf<{knob}, {'const ' * (name not in loop.writes)}{c_type(step.buffers[name].dtype)}>"
+            for name in sorted((loop.reads | loop.writes) - spans.keys())
+            if (knob := self._streams(at, name)) != "false"
+        }
+        called = scope.functor(loop, Form(lanes, split=True, quick=True, types=types), dict.fromkeys(spans, "nullptr"))
         made = called.functor
         if made.lanes[0] > 1:
             # The kernel has one switch for all its loops: whether 8 divides these.
@@ -264,34 +278,14 @@ class _Writer:
         return found
 
     def _prefetched(self) -> list[_Array]:
-        """The arrays that come from memory, of which each piece loads one stretch of each share."""
-        step, domain, found, written = self.step, self.step.domain, {}, set[str]()
-        for at in self.chain.nodes:
-            member = self.chain.members.get(at)
-            for name in sorted(step.reads[at] - written) if member else ():
-                assert member
-                elements, shares = step.elements(name), RANKS if member.by_share else ONE
-                parts = [indexing.grains(member.loop, domain, i, elements) for i in indexing.loads(member.loop, name)]
-                if (
-                    domain.equal(elements, count(indexing.sizes(member.loop.extents)))
-                    and domain.typical(elements / shares / self.chain.units) * 4 > self.chain.widest
-                    and any(domain.quotient(each, shares * self.chain.units) for each in parts)
-                ):
-                    view = graph.View(buffer=name, shape=(), strides=())
-                    found[name] = self._whole(view, elements / shares, member.by_share).array
-            written |= step.writes[at]
-        return list(found.values())
+        found = []
+        for name, in_shares in caching.prefetched(self.chain).items():
+            share = self.step.elements(name) / (RANKS if in_shares else ONE)
+            found.append(self._whole(graph.View(buffer=name, shape=(), strides=()), share, in_shares).array)
+        return found
 
-    def _footprint(self) -> Size:
-        """The bytes that all pieces together touch. Collectives side by side count once, so that no stage is short."""
-        step, touched = self.step, dict[str, Size]()
-        for move in self.chain.moves.values():
-            touched |= {move.send.buffer: move.sent, move.recv.buffer: move.received}
-        for at, member in self.chain.members.items():
-            for name in sorted((step.reads[at] | step.writes[at]) - touched.keys()):
-                touched[name] = min(
-                    step.elements(name), count(indexing.sizes(member.loop.extents)), key=step.domain.typical
-                )
-        total = sum((size * ITEM_SIZES[step.buffers[name].dtype] for name, size in touched.items()), ZERO)
-        beside = Counter(self.start[at] for at in self.chain.moves if not self.chain.by_mail(at))
-        return total if (most := max(beside.values(), default=1)) == 1 else Size.call("//", total, most)
+    def _streams(self, at: int, buffer: str) -> str:
+        """As a constant of the kernel."""
+        if not caching.streams(self.chain, at, buffer):
+            return "false"
+        return self.scope.knob("streaming", 1, (0, 1), "what is used once leaves L2 first")

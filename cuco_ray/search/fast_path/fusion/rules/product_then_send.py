@@ -56,7 +56,7 @@ def match(step: Step, at: int) -> Fusion | None:
             "product_then_send.cuh.j2",
             role=role,
             product=fed.product,
-            gemm=products.gemm(scope, fed.product, fed.dtype),
+            gemm=products.gemm(scope, fed.product, fed.dtype, band=2),  # the last band is copied with nothing beside it
             before=role.fed and role.fed.between and role.fed.between.called(scope, fed.dtype),
             by_caller=bool(step.conditions),
         )
