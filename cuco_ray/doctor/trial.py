@@ -108,18 +108,25 @@ class Trial:
             self._say(Check(name=probe.name, status="ok", detail=f"a right all-gather{time}{untimed}"))
             return
         cure = cures.for_message(verdict.message, probe.cure)
-        if self._remembers and probe.path and cure != cures.BUSY and await self._is_the_paths_fault(verdict):
+        if (
+            self._remembers
+            and probe.path
+            and cure != cures.BUSY
+            and await self._is_the_paths_fault(probe, built, verdict)
+        ):
             reason = textwrap.shorten(verdict.message, _LONGEST_REASON)
             if await self._remember(probe, f"`cuco-ray doctor --full` found, and can try again: {reason}"):
                 cure += " Runs leave it out until `doctor --full` finds that it works."
         self._say(Check(name=probe.name, status="failed", detail=verdict.message, cure=cure))
 
-    async def _is_the_paths_fault(self, verdict: Verdict) -> bool:
-        """And not the whole machine's, which may pass."""
+    async def _is_the_paths_fault(self, probe: Probe, built: Build | Verdict, verdict: Verdict) -> bool:
+        """And not the whole machine's, which may pass, as another job's turn on the GPU does."""
         if verdict.stage == "build":
             return verdict.status == "rejected"
         baseline = await self._on_builder(cascade.build, self.hardware, self.job.workload.baseline)
-        return (await self._judge(baseline, paths.HOST_NCCL)).ok
+        if not (await self._judge(baseline, paths.HOST_NCCL)).ok:
+            return False
+        return verdict.status == "rejected" or not (await self._judge(built, probe)).ok
 
     async def _remember(self, probe: Probe, reason: str | None) -> bool:
         if self._remembers and probe.path:

@@ -11,7 +11,7 @@ from cuco_ray.backends import cascade
 from cuco_ray.backends.cuda.evaluator import CudaEvaluator
 from cuco_ray.backends.cuda.node import Node
 from cuco_ray.doctor import paths, trial
-from cuco_ray.errors import CucoError
+from cuco_ray.errors import CucoError, SetupError
 from cuco_ray.judge import contract
 from cuco_ray.model import legality
 from cuco_ray.model.verdict import Verdict
@@ -121,6 +121,20 @@ def test_a_path_that_never_answers_is_cut_off_and_the_next_is_tried(examine, mon
     checks, _ = examine(PROBES[:3], faults={"(gin": {"when": {"step": 1}, "sleeps": 600}})
     assert failed(checks) == ["GIN"]
     assert "no answer within 5 s" in checks["GIN"].detail
+
+
+def test_a_wait_that_does_not_come_again_is_not_held_against_a_path(examine, monkeypatch):
+    evaluate, waits = cascade.evaluate, [SetupError("It hangs: no answer.")]
+
+    def after_a_wait(*arguments):
+        if waits:
+            raise waits.pop()
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(cascade, "evaluate", after_a_wait)
+    checks, tried = examine(PROBES[:2])
+    assert failed(checks) == ["GIN"]
+    assert not left_out(tried.job).left_out
 
 
 def test_a_fault_of_the_whole_machine_is_not_held_against_a_path(examine):

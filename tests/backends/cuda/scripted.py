@@ -61,7 +61,8 @@ def plant(folder, **facts):
 
 
 def job_on(monkeypatch, gpus=1, ranks=2, /, **changes):
-    found = [devices.Gpu("GPU", "sm_90a", 1 << 36, 0, "0:0", f"scripted{n}") for n in range(gpus)]
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "")  # or tests that run side by side would take turns on a GPU
+    found = [devices.Gpu("GPU", "sm_90a", 1 << 36, 0, "0:0", f"scripted{worker}-{n}") for n in range(gpus)]
     monkeypatch.setattr(devices, "visible_gpus", lambda: found)
     workload = workloads.load(HERE.parents[2] / "examples/scale_allgather")
     workload = workload.model_copy(update={"shapes": SHAPES, **changes})
