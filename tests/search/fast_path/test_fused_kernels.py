@@ -44,6 +44,13 @@ def test_calls_of_cublas_in_a_users_source(name, ranks):
     assert failures(job, sources_of(job)[:1]) == []
 
 
+@pytest.mark.sweep
+def test_a_batch_that_is_gathered_and_scattered_along_its_sequence():
+    pytest.importorskip("torch")
+    job = api.make_job(HERE / "batch_first.py", config.load(None), backend="sim", ranks=4)
+    assert failures(job, sources_of(job)[:1]) == []
+
+
 def test_transform_writes_a_verified_fused_kernel_of_a_pytorch_step(tmp_path):
     pytest.importorskip("torch")
     settings = {"sim": {"probe_seconds": 1}, "judge": {"long_run_steps": 16}}

@@ -47,6 +47,12 @@ def test_a_built_in_product_is_fused_with_the_knobs_of_its_seed(name, rule, back
     assert backend == "gin" or all(ours[k.name] == k.value for k in read_knobs(workload.seeds["fused_lsa.cu"]))
 
 
+def test_rows_that_change_their_order_do_not_part_a_product_from_its_collective():
+    pytest.importorskip("torch")
+    found = fusion.plan(workloads.load(HERE / "batch_first.py", 2), "lsa")
+    assert {"gather_then_product", "product_then_sum"} <= set(found.designs[0].rules)
+
+
 def test_each_rule_that_fits_gives_a_design_and_the_other_calls_are_lowered():
     designs = fusion.plan(MLP, "lsa").designs
     assert [len(design.rules) for design in designs] == [2, 1, 1]

@@ -13,7 +13,7 @@ from cuco_ray.model import graph
 from cuco_ray.model.base import Record
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.workload import Workload
-from cuco_ray.search.fast_path.fusion import from_graph, from_source
+from cuco_ray.search.fast_path.fusion import from_graph, from_source, reordering
 from cuco_ray.search.fast_path.fusion.rules import (
     gather_then_product,
     on_the_way,
@@ -37,6 +37,7 @@ class Rule(Protocol):
 # An earlier rule has the first choice of nodes.
 ON_PRODUCTS: tuple[Rule, ...] = (product_then_sum, product_then_move, gather_then_product, product_then_send)
 ON_LOOPS: tuple[Rule, ...] = (scatter_work_gather, rows_on_chip, on_the_way)
+_PRODUCT_RULES = {rule.NAME for rule in ON_PRODUCTS}
 
 
 class Finding(Record):
@@ -97,6 +98,23 @@ def _of_workload(workload: Workload, backend: CommBackend, ranks: int | None, sh
     if not any(points[0] in step.points for step in steps):
         return Plan((), (Finding(op="the step", reason="it was not traced for these sizes and ranks"),))
     steps.sort(key=lambda step: points[0] not in step.points)
+    found = _of_steps(workload, steps)
+    moved = [replace(step, variant=reordering.reordered(step)) for step in steps]
+    if moved[0].nodes != steps[0].nodes:
+        for step in moved:
+            step.reachable = reachable | (step.buffers.keys() - tensors)
+        other = _of_steps(workload, moved)
+        if _fused_products(other) > _fused_products(found):
+            first = [design for design in other.designs[:1] if design.rules[0] in _PRODUCT_RULES]
+            return Plan((*first, *found.designs), other.findings if first else found.findings)
+    return found
+
+
+def _fused_products(found: Plan) -> int:
+    return sum(finding.fits and finding.rule in _PRODUCT_RULES for finding in found.findings)
+
+
+def _of_steps(workload: Workload, steps: list[Step]) -> Plan:
     for step in steps:
         sizes = [{**point, "rank": 0} for point in step.points]
         beside = (other for other in steps if any({**point, "rank": 0} in sizes for point in other.points))

@@ -240,6 +240,8 @@ class _Writer:
             lanes = min(lanes, 4)  # or it runs out of registers
         if not usual.columns and step.domain.typical(whole_vectors) % lanes:
             lanes = 1
+        if any("cdiv" in str(size) for size in usual.needs):
+            lanes = 1  # a few partial sums, whose number must not keep the other loops from their vectors
         types = {
             name: f"StreamingIf<{knob}, {'const ' * (name not in loop.writes)}{c_type(step.buffers[name].dtype)}>"
             for name in sorted((loop.reads | loop.writes) - spans.keys())
