@@ -40,6 +40,8 @@ class Call:
         self.optional = [name for name, spec in workload.inputs.items() if spec.role and workload.function]
         self._number_equations: dict[str, str] = {}
         function = workload.function or self._implied_function()
+        if function.hindrance:
+            raise InputError(function.hindrance)
         self.module = module_name(function.file)
 
         self.group = "None"
@@ -57,10 +59,9 @@ class Call:
         places = [place for place, (kind, _, _) in enumerate(self._schema) if kind.startswith("Tensor")]
         self.tensor_places = tuple(places[list(self._tensors).index(name)] for name in self._inputs)
 
-        arguments = _arguments(function)
-        if workload.function:  # the defaults may name anything in its file, so they are copied on import
-            arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-        self.signature = ast.unparse(arguments)
+        self.signature = function.signature  # a user's defaults may name anything, so they are copied on import
+        self.without_gradients = _is_without_gradients(function)
+        arguments = next(n for n in ast.walk(ast.parse(f"lambda {self.signature}: 0")) if isinstance(n, ast.arguments))
         self.forwarded = _passed(arguments, {name: name for name in rebuilt})
         self.rebuilt = _passed(arguments, rebuilt)
         self.schema = self._operator_parameters()
@@ -133,7 +134,7 @@ class Call:
         outputs = tuple(Value(kind="tensor", text=name) for name in self._workload.outputs)
         result = outputs[0] if len(outputs) == 1 else Value(kind="tuple", items=outputs)
         return Function(
-            file="step.py", source=f"def step({', '.join(listed)}): ...", parameters=parameters, results={"1": result}
+            file="step.py", source="", signature=", ".join(listed), parameters=parameters, results={"1": result}
         )
 
     def _take(self, value: Value, code: str, name: str) -> str:
@@ -163,9 +164,20 @@ class Call:
         keys = value.keys if value.kind == "dict" else range(len(value.items))
         kinds = "_Mapping" if value.kind == "dict" else "_Sequence"
         self.conditions += [f"_isinstance({code}, {kinds})", f"_len({code}) == {len(value.items)}"]
-        self.conditions += [f"{key!r} in {code}" for key in value.keys]
+        self.conditions += [f"{key!r} in {code}" for key in value.keys if value.kind == "dict"]
+        if value.kind == "tuple" and value.keys:
+            self.conditions.append(f"_getattr({code}, '_fields', ()) == {value.keys}")
         pairs = zip(keys, value.items, strict=True)
-        return _container(value, [self._take(item, f"{code}[{key!r}]", f"{name}_{key}") for key, item in pairs])
+        return self._container(value, [self._take(item, f"{code}[{key!r}]", f"{name}_{key}") for key, item in pairs])
+
+    def _container(self, value: Value, items: list[str], module: str = "") -> str:
+        if value.kind == "dict":
+            return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(value.keys, items, strict=True)) + "}"
+        listed = f"[{', '.join(items)}]" if value.kind == "list" else f"({''.join(f'{item}, ' for item in items)})"
+        if not value.keys:
+            return listed
+        self.constants.append(f"collections.namedtuple({value.text!r}, {value.keys})")
+        return f"{module}_constant{len(self.constants) - 1}{listed}"
 
     def _take_by_rank(self, value: Value, code: str, name: str) -> str:
         outer, tests, rebuilt = self.conditions, [], []
@@ -220,7 +232,7 @@ class Call:
             case "size":
                 return self._code(value.text)
             case "tuple" | "list" | "dict":
-                return _container(value, [self._give(item) for item in value.items])
+                return self._container(value, [self._give(item) for item in value.items], "_workload.")
         raise InputError(
             f"The step of {self._workload.name} returns a value that is no tensor and differs between sizes or ranks, "
             "which its kernel does not compute. Return it as a tensor, or leave it out."
@@ -236,30 +248,17 @@ def _is_number(source: str) -> bool:
     return bool(re.fullmatch(r"-?[\d.][-+.\de]*|True|False", source))
 
 
-def _container(value: Value, items: list[str]) -> str:
-    if value.kind == "dict":
-        return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(value.keys, items, strict=True)) + "}"
-    return f"[{', '.join(items)}]" if value.kind == "list" else f"({''.join(f'{item}, ' for item in items)})"
-
-
 def _ways(value: Value, way: Way = ()) -> Iterator[tuple[str, Way]]:
     if value.kind == "tensor":
         yield value.text, way
     for place, item in enumerate(value.items):
-        yield from _ways(item, (*way, value.keys[place] if value.keys else place))
+        yield from _ways(item, (*way, value.keys[place] if value.kind == "dict" else place))
 
 
-def _arguments(function: Function) -> ast.arguments:
-    """Without annotations. A function that is no `def` of its file takes all by position."""
-    definitions = [
-        n for n in ast.parse(function.source).body if isinstance(n, ast.FunctionDef) and n.name == function.name
-    ]
-    if not definitions:
-        return ast.arguments([], [ast.arg(name) for name in function.parameters], None, [], [], None, [])
-    for node in ast.walk(definitions[-1].args):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-    return definitions[-1].args
+def _is_without_gradients(function: Function) -> bool:
+    steps = [node for node in ast.parse(function.source).body if getattr(node, "name", "") == function.name]
+    decorators = map(ast.unparse, getattr(steps[-1], "decorator_list", ()) if steps else ())
+    return any(re.fullmatch(r"(\w+\.)*(no_grad|inference_mode)(\(\))?", text) for text in decorators)
 
 
 def _passed(arguments: ast.arguments, codes: dict[str, str]) -> str:

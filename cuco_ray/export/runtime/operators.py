@@ -50,7 +50,10 @@ def with_gradient(spec: Spec, tensors: Tensors, run: Callable, backward: Callabl
     """`run` takes the inputs; `backward` takes them, the gradients of the outputs, and which gradients are wanted."""
     outputs = _Differentiable.apply(spec, run, backward, *tensors)
     for place, new in zip(spec.in_place, outputs[len(spec.fresh) :], strict=True):
-        tensors[place].copy_(new)
+        # A function can update a parameter only out of autograd's sight, as an optimizer does.
+        is_parameter = tensors[place].is_leaf and tensors[place].requires_grad
+        with torch.set_grad_enabled(not (is_parameter and spec.function)):
+            tensors[place].copy_(new)
     return outputs[: len(spec.fresh)]
 
 

@@ -1,6 +1,7 @@
 """The workload of a step: what the user declared about its tensors, their tolerances, and workload.yaml."""
 
 import inspect
+import logging
 import math
 import re
 from typing import Any
@@ -12,6 +13,7 @@ import yaml
 from cuco_ray.errors import InputError
 from cuco_ray.frontends.torch.signature import Signature
 from cuco_ray.frontends.torch.survey import Plan
+from cuco_ray.judge.pytorch.devices import CPU
 from cuco_ray.judge.pytorch.reference import FunctionReference
 from cuco_ray.judge.pytorch.script import Script
 from cuco_ray.model import graph
@@ -38,7 +40,12 @@ _HEADER = """\
 
 def workload_of(script: Script, plan: Plan, signature: Signature, step_graph: graph.StepGraph | None) -> Workload:
     """It has no baseline yet. Raises InputError."""
-    function = script.function.model_copy(update={"parameters": signature.parameters, "results": signature.results})
+    parameters = inspect.signature(script.step).parameters.values()
+    bare = inspect.Signature([each.replace(default=each.empty, annotation=each.empty) for each in parameters])
+    forms = {"signature": str(bare)[1:-1], "parameters": signature.parameters, "results": signature.results}
+    function = script.function.model_copy(update=forms | {"rearranged": tuple(sorted(script.rearranged))})
+    if function.hindrance:
+        logging.getLogger("cuco_ray").warning("%s As it is, no winner can be exported.", function.hindrance)
     if not signature.outputs:
         raise InputError(f"{script.place()}: {function.name} returns no new tensor and updates none of its arguments.")
     weights = script.declared("WEIGHTS", signature.inputs)
@@ -75,14 +82,23 @@ def _with_tolerances(script: Script, workload: Workload) -> dict[str, OutputSpec
     exact, alike = set(workload.outputs), {name for name, spec in workload.outputs.items() if spec.role is None}
     for ranks in (*workload.ranks, *workload.ranks, workload.ranks[-1]):
         dims = workload.largest_dims("sim", ranks)
-        inputs = [reference.make_inputs(np, rng, rank, dims) for rank in range(ranks)]
-        pairs = reference.outputs(inputs, dims, torch.device("cpu"))
+        try:
+            inputs = [reference.make_inputs(np, rng, rank, dims) for rank in range(ranks)]
+            pairs = reference.outputs(inputs, dims, CPU)
+        except InputError as error:  # values that only the default's sizes suit, such as indices
+            sizes = {name: size for name, size in dims.items() if name != "ranks"}
+            raise InputError(f"{error}\nThat was at {sizes}. SHAPES = {{'sim': ...}} sets other sizes.") from error
         for name, (own, precise) in (item for each in pairs for item in each.items()):
             if not torch.equal(own.double().nan_to_num(), precise.double().nan_to_num()):
                 exact.discard(name)
             theirs = zip((own, precise), pairs[0].get(name, ()), strict=False)
             if not (precise.nan_to_num().any() and all(torch.equal(a.double(), b.double()) for a, b in theirs)):
                 alike.discard(name)
+    if script.remembers:  # a cache or a workspace does no harm
+        script.forget()
+        for later, first in zip(pairs, reference.outputs(inputs, dims, CPU), strict=True):
+            if not all(torch.allclose(later[name][1], first[name][1], equal_nan=True) for name in first):
+                raise InputError(script.remembers)
 
     nodes = (
         [node for variant in workload.step_graph.variants for node in variant.nodes] if workload.step_graph else None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
+from cuco_ray.frontends.torch import complexes
 from cuco_ray.frontends.torch.lowering import LOWERINGS
 from cuco_ray.frontends.torch.operations import Operation, Ref
 from cuco_ray.frontends.torch.simpler import SIMPLER, unscale
@@ -27,8 +28,11 @@ aten = torch.ops.aten
 _SETTINGS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit", "sparse_grad"}
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach", "lift_fresh"}
 _IGNORED = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar"}
+_FOR_EACH = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm"}  # by _foreach_'s name
 _FILLS = {"zeros": 0, "zero": 0, "ones": 1}
 _STATIC = "Keep the choice on the device, with torch.where, a clamp, a mask or a fixed capacity."
+KEEPS_STATE = "keeps a value from one call for the next. Pass all state as arguments."
+NO_COMPLEX = "takes or returns a complex tensor. Pass torch.view_as_real of it, and use view_as_complex in the step."
 _layouts: dict[str, Any] = {}  # of results, by operator and the layout of its arguments
 
 
@@ -38,7 +42,9 @@ class Root:
 
     dense: bool
     known: bool
+    trace: list[Operation]  # that it belongs to
     written: bool = False
+    borrowed: bool = False  # a copy of a global tensor
 
 
 class Traced(Tensor):
@@ -58,7 +64,7 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:
-        raise Unrunnable("keeps a tensor from one call for the next. Pass all state as arguments.")
+        raise Unrunnable(KEEPS_STATE)
 
     def values_(self) -> Tensor:
         if not self.root.known or self.known is None:
@@ -147,14 +153,19 @@ class Recorder(RankMode):
         outs = tuple((dtype_name(meta.dtype), tuple(meta.shape)) for meta in metas)
         args, options = mapped(lambda x: x.ref, (tuple(args), options or {}))
         self.operations.append(Operation(name, args, options or {}, outs, self._script.current_line()))
+        number = len(self.operations) - 1
         return [
-            Traced(meta, Ref(len(self.operations) - 1, at), root or Root(meta.is_contiguous(), bool(reals)), real)
+            Traced(meta, Ref(number, at), root or Root(meta.is_contiguous(), bool(reals), self.operations), real)
             for at, (meta, real) in enumerate(zip(metas, reals or [None] * len(metas), strict=True))
         ]
 
     def adopted(self, tensor: Tensor, *, literal: bool = False) -> Traced:
         if isinstance(tensor, Traced):
+            if tensor.root.trace is not self.operations:
+                raise Unrunnable(KEEPS_STATE)
             return tensor
+        if tensor.is_complex() and self.strict:
+            raise Unrunnable(NO_COMPLEX)
         meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         if not self.strict:
             return self.record("empty", (), [meta], reals=[tensor.detach().clone()])[0]
@@ -166,7 +177,9 @@ class Recorder(RankMode):
                 "and return it from example_inputs."
             )
         real = tensor.detach().clone(memory_format=torch.contiguous_format)
-        return self.record("literal", (real.flatten().tolist(),), [meta], reals=[real])[0]
+        made = self.record("literal", (real.flatten().tolist(),), [meta], reals=[real])[0]
+        made.root.borrowed = not literal
+        return made
 
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
@@ -175,6 +188,9 @@ class Recorder(RankMode):
         if name in _IGNORED:
             return None
         with torch._C.DisableTorchFunction():
+            if name in complexes.MAKERS or any(isinstance(x, complexes.Complex) for x in _tensors(args)):
+                with self:
+                    return complexes.operate(func, args, kwargs)
             args, kwargs = mapped(lambda x: self.adopted(x, literal=name.startswith("lift_fresh")), (args, kwargs))
             if func.namespace not in ("aten", "prims"):
                 raise Unsupported(f"calls the custom operator {func.name()}. Write it with PyTorch's own operations.")
@@ -183,7 +199,8 @@ class Recorder(RankMode):
             if name == "_amp_foreach_non_finite_check_and_unscale_":
                 return self._decomposed(unscale, func, args, kwargs)
             if name.startswith("_foreach_"):
-                return self._each(getattr(aten, name.removeprefix("_foreach_")), args, kwargs)
+                stem = name.removeprefix("_foreach_").rstrip("_")
+                return self._each(getattr(aten, _FOR_EACH.get(stem, stem) + "_" * name.endswith("_")), args, kwargs)
             if func._schema.is_mutable:
                 return self._mutate(func, name, args, kwargs)
             return self._compute(func, name, args, kwargs)
@@ -204,7 +221,7 @@ class Recorder(RankMode):
             if single.__name__.startswith("addc") and len(args) == 4:
                 results = [single(*row[:3], value=row[3]) for row in rows]
             else:
-                results = [(torch.linalg.vector_norm if single is aten.norm else single)(*r, **kwargs) for r in rows]
+                results = [single(*row, **kwargs) for row in rows]
         return None if single.__name__.endswith("_") else results
 
     def _mutate(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -213,14 +230,14 @@ class Recorder(RankMode):
             self.record(name, args[:2])
             self.overwrite(args[0], args[1].known if args[1].root.known else None)
             return args[0]
-        outs = [kwargs[spec.name] for spec in func._schema.arguments if spec.is_out]
+        outs = _tensors([kwargs[spec.name] for spec in func._schema.arguments if spec.is_out])
         plain = name if outs else "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
         if (plain == name and not outs) or not hasattr(aten, plain) or name in ("resize_", "set_"):
             result = self._decomposed(decomposition_table.get(func), func, args, kwargs)
             if result is not NotImplemented:
                 return result
             raise Unsupported(f"uses {func.name()}, which is not lowered. Use a form that returns a new tensor.")
-        options = {key: value for key, value in kwargs.items() if not isinstance(value, Tensor) or not outs}
+        options = {key: value for key, value in kwargs.items() if not _tensors(value) or not outs}
         with self:
             results = getattr(aten, plain)(*args, **options)
         if torch.Tag.inplace_view in func.tags:
@@ -233,9 +250,11 @@ class Recorder(RankMode):
             if target.shape != result.shape:
                 raise ValueError(f"a result of shape {tuple(result.shape)} is stored in {tuple(target.shape)}")
             self._mutate(aten.copy_.default, "copy_", (target, result), {})
-        return targets[0] if len(targets) == 1 else tuple(targets)
+        return None if not func._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
 
     def overwrite(self, target: Traced, values: Tensor | None) -> None:
+        if target.root.borrowed:
+            raise Unrunnable("updates a tensor that is none of its arguments. Make it a parameter.")
         target.root.written = True
         target.root.known &= values is not None
         if target.root.known and target.known is not None and values is not None:
@@ -250,6 +269,8 @@ class Recorder(RankMode):
             lowered, normal = _normal_form(name, args, options)
             masked = name.startswith("index") and any(x.dtype in (torch.bool, torch.uint8) for x in _tensors(args[1]))
             if lowered in LOWERINGS and not masked:
+                if name == "index_put":  # its meta kernel lets any values pass
+                    torch.broadcast_shapes(args[2].shape, self._meta(aten.index.Tensor, args[:2], {}).shape)
                 return self._lowerable(func, args, kwargs, partial(self.record, lowered, normal, options=options))
         known = all(x.root.known for x in _tensors((args, kwargs)))
         if torch.Tag.data_dependent_output in func.tags:

@@ -110,6 +110,8 @@ class Signature:
             return Value(kind="dict", items=items, keys=tuple(map(str, form)))
         if isinstance(form, tuple | list):
             items = tuple(self._value(item, (*path, str(at)), key) for at, item in enumerate(form))
+            if fields := getattr(form, "__match_args__", ()):
+                return Value(kind="tuple", text=type(form).__name__, items=items, keys=fields)
             return Value(kind="list" if isinstance(form, list) else "tuple", items=items)
         if form is GroupSlot:
             return Value(kind="group")

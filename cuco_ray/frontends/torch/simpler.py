@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 aten = torch.ops.aten
@@ -86,6 +87,65 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
     return grad.new_zeros(rows, grad.shape[-1]).index_add(0, indices.flatten(), grad.reshape(indices.numel(), -1))
 
 
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    factors: Tensor | None = None,
+    has_end: bool = False,
+    padding: int = -1,
+) -> Any:
+    """Sums (mode 0) and means (1). The other results are for a backward, which is not lowered."""
+    if mode not in (0, 1):
+        return NotImplemented
+    starts = offsets.new_zeros(len(indices) + 1).index_add(0, offsets, torch.ones_like(offsets))
+    bags, wide = starts.cumsum(0)[:-1] - 1, torch.promote_types(weight.dtype, torch.float32)
+    factors = (indices != padding).to(wide) * (1 if factors is None else factors)
+    rows = weight[indices].to(wide) * factors[:, None]
+    sums = rows.new_zeros(len(offsets), weight.shape[1]).index_add(0, bags, rows)
+    counts = factors.new_zeros(len(offsets)).index_add(0, bags, factors)
+    result = sums / counts.clamp_min(1)[:, None] if mode else sums
+    return result[: len(offsets) - has_end].to(weight.dtype), bags, counts.long(), counts.long()
+
+
+def _histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
+    if low == high:
+        return NotImplemented
+    x = x.flatten()
+    places = ((x.float() - low) * bins / (high - low)).long().clamp(0, bins - 1)
+    return x.new_zeros(bins, dtype=torch.int32).index_add(0, places, ((x >= low) & (x <= high)).int()).to(x.dtype)
+
+
+def _search(row: Tensor, x: Any, *, out_int32: bool = False, right: bool = False, side: Any = None, **more: Any) -> Any:
+    if not isinstance(x, Tensor) or more.get("sorter") is not None:
+        return NotImplemented
+    row, x = row[..., None, :] if row.ndim > 1 else row, x[..., None]
+    return (row <= x if right or side == "right" else row < x).sum(-1).to(torch.int32 if out_int32 else torch.int64)
+
+
+def _average_pool(
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    if ceil_mode or divisor or (any(padding) and not count_include_pad):
+        return NotImplemented
+    x, stride = F.pad(x, [padding[-1]] * 2 + [padding[0]] * 2), stride or size
+    return x.unfold(-2, size[0], stride[0]).unfold(-2, size[-1], stride[-1]).mean((-2, -1))
+
+
+def _eye(rows: int, columns: int | None = None, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    ones = torch.arange(rows)[:, None] == torch.arange(rows if columns is None else columns)
+    return ones.to(dtype or torch.get_default_dtype())
+
+
 def unscale(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     """What a loss scaler does to gradients."""
     for grad in grads:
@@ -96,6 +156,7 @@ def unscale(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> No
 # Each may give NotImplemented.
 SIMPLER: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), _split),
+    "split_with_sizes_copy": lambda *args, **kwargs: [part.clone() for part in _split(*args, **kwargs)],
     "unbind": lambda x, dim=0: [x.select(dim, position) for position in range(x.shape[dim])],
     "t": _transpose,
     "transpose": _transpose,
@@ -111,9 +172,14 @@ SIMPLER: dict[str, Callable[..., Any]] = {
     "_scaled_mm": _scaled_product,
     "embedding": lambda weight, indices, *_: weight[indices],
     "embedding_dense_backward": _embedding_backward,
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
     "index_put": _masked,
     "_index_put_impl": lambda x, indices, values, accumulate=False, *_: aten.index_put(x, indices, values, accumulate),
     "bincount": _bincount,
+    "eye": _eye,
+    "histc": _histogram,
+    "searchsorted": _search,
+    "avg_pool2d": _average_pool,
     "slice_scatter": lambda x, source, *where: _overwritten(x, lambda y: aten.slice(y, *where), source),
     "select_scatter": lambda x, source, *where: _overwritten(x, lambda y: y.select(*where), source),
     "_safe_softmax": lambda x, dim, dtype=None: x.softmax(dim, dtype).nan_to_num(0),

@@ -1,7 +1,9 @@
 """Traces the user's step on all ranks at one set of sizes, on the CPU and with no data."""
 
+import collections
 import dataclasses
 import inspect
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cuco_ray.errors import InputError
 from cuco_ray.frontends.torch.operations import FUSED_HEAD_DIMS, GroupSlot, Path, Sample, Slot, Trace
-from cuco_ray.frontends.torch.recording import Recorder, Traced, dtype_name, without_unused
+from cuco_ray.frontends.torch.recording import KEEPS_STATE, NO_COMPLEX, Recorder, Traced, dtype_name, without_unused
 from cuco_ray.judge.pytorch import attention
 from cuco_ray.judge.pytorch.calls import Call, outcome, share_sizes
 from cuco_ray.judge.pytorch.devices import CPU, Placed
@@ -168,10 +171,32 @@ class Tracer:
     def __init__(self, script: Script) -> None:
         self.script = script
         self._fused: dict[int, bool] = {}
-        self._inputs_need_data = False
+        self._inputs_need_data = self._has_repeated = False
 
     def __call__(self, dims: Mapping[str, int]) -> Sample:
-        """Raises InputError."""
+        """The step's first call at these sizes. Raises InputError."""
+        try:
+            sample = self._sample(dims)
+            if not self._has_repeated:
+                self._has_repeated, self.script.remembers = True, self._difference(sample)
+            return sample
+        finally:
+            if self.script.remembers:
+                self.script.forget()
+
+    def _difference(self, first: Sample) -> str:
+        """What shows that a second call is not as the first."""
+        try:
+            second = self._sample(first.dims)
+        except InputError as error:
+            return str(error)
+        for ours, theirs in zip(first.traces, second.traces, strict=True):
+            for one, other in zip(ours.operations, theirs.operations, strict=False):
+                if repr(one) != repr(other):
+                    return f"{self.script.place(one.line)}: {KEEPS_STATE}"
+        return ""
+
+    def _sample(self, dims: Mapping[str, int]) -> Sample:
         world = World(dims["ranks"])
         members = [_TracedRank(world, rank, Recorder(self.script)) for rank in range(world.ranks)]
         with sdpa_kernel(SDPBackend.MATH):
@@ -205,10 +230,12 @@ class Tracer:
             return inputs[path].requires_grad_(x.requires_grad)
 
         check_constants(bound.arguments, member.world.group)
+        made = dict(leaves({"argument": bound.arguments}))
         bound.arguments.update(mapped(traced, dict(bound.arguments)))
         arguments = mapped(lambda x: x, dict(bound.arguments))  # the step may change its lists
         with _Attending(self.script, recorder, self._fused), recorder:
             result = self.script.call(bound)
+        _check_containers("the result", result)
         result = mapped(recorder.adopted, result)
         check_constants({"the result": result}, None)
 
@@ -216,6 +243,13 @@ class Tracer:
             same = (at for at, given in inputs.items() if given.root is x.root and given.dtype == x.dtype)
             return next((at for at in same if inputs[at].shape == x.shape and x.is_contiguous()), None)
 
+        for one, other in itertools.permutations(inputs, 2):
+            if inputs[one].root.written and _overlap(made[one], made[other]):
+                names = ["_".join(path[1:]) for path in (one, other)]
+                raise Unrunnable(
+                    f"updates {names[0]}, which shares memory with {names[1]}, and a kernel's arguments are apart. "
+                    "Pass the whole tensor once, and take its views in the step."
+                )
         for path, leaf in leaves(result):
             if isinstance(leaf, Tensor) and leaf.numel() and not argument_behind(leaf):
                 recorder.record("output", (("result", *path), leaf))
@@ -229,11 +263,22 @@ class Tracer:
         )
 
 
+def _overlap(a: Any, b: Any) -> bool:
+    """Views with gaps, such as the parts of a fused projection, are taken to interleave unless they start together."""
+    homes = [x.root if isinstance(x, Traced) else x.untyped_storage() for x in (a, b)]
+    starts = [x.storage_offset() * x.itemsize for x in (a, b)]
+    lengths = [
+        (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))) * x.itemsize for x in (a, b)
+    ]
+    meet = homes[0] is homes[1] and starts[0] < starts[1] + lengths[1] and starts[1] < starts[0] + lengths[0]
+    return meet and (starts[0] == starts[1] or lengths[0] == a.nbytes or lengths[1] == b.nbytes)
+
+
 def slot_of(x: Tensor, **facts: Any) -> Slot:
     if x.layout != torch.strided:
         raise Unrunnable("takes or returns a sparse tensor. Pass its indices and values, and use index_add.")
     if x.is_complex():
-        raise Unrunnable("takes or returns a complex tensor. Pass torch.view_as_real of it.")
+        raise Unrunnable(NO_COMPLEX)
     return Slot(dtype_name(x.dtype), tuple(x.shape), **facts)
 
 
@@ -242,11 +287,24 @@ def slots(value: Any, group: object, facts: Any) -> Any:
     return mapped(lambda _: GroupSlot, value, type(group)) if group else value
 
 
+def _check_containers(name: str, value: Any) -> None:
+    """A workload keeps only plain dicts, with strings as keys."""
+    if isinstance(value, dict):
+        if type(value) not in (dict, collections.OrderedDict, collections.defaultdict):
+            raise Unrunnable(f"{name} holds a {type(value).__name__}. Use a plain dict, or a NamedTuple.")
+        for key in (key for key in value if not isinstance(key, str)):
+            raise Unrunnable(f"{name} has the key {key!r}. Use strings as keys, or a list.")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ():
+        _check_containers(name, item)
+
+
 def check_constants(named: Mapping[str, Any], group: object) -> None:
+    for name, value in named.items():
+        _check_containers(name, value)
     for path, leaf in leaves(dict(named)):
         is_wrapper = hasattr(leaf, "__tensor_flatten__")
         if is_wrapper or (leaf is not group and not isinstance(leaf, (Tensor, *_CONSTANTS))):
-            cure = next((cure for kind, cure in _CURES if isinstance(leaf, kind)), "Pass its fields one by one.")
+            cure = next((cure for kind, cure in _CURES if isinstance(leaf, kind)), "Use a NamedTuple or a dict.")
             kind = type(leaf).__name__
             raise Unrunnable(f"{path[0]} holds a {kind}, and a step has only tensors and Python constants. {cure}")
         if group and isinstance(leaf, Tensor) and leaf.is_leaf and leaf.grad is not None:

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 MAIN = "cuco_ray_step"  # the name under which the step's file is imported
+FOLDERS = "/cuco-ray-step-"  # how the paths of the user's files begin
 
 Modules = dict[str, ModuleType]
 
@@ -21,7 +22,7 @@ class Files:
     _numbers = itertools.count()
 
     def __init__(self, texts: Mapping[str, str], main: str) -> None:
-        self.folder, self._texts, self._main = Path(f"/cuco-ray-step-{next(self._numbers)}"), texts, main
+        self.folder, self._texts, self._main = Path(f"{FOLDERS}{next(self._numbers)}"), texts, main
         self._names = {MAIN} | {Path(file).parts[0].removesuffix(".py") for file in texts if file != main}
         self._shown: Modules = {}
 

@@ -26,7 +26,7 @@ from cuco_ray.judge.pytorch.devices import CPU, Placed, cuda_imitated
 from cuco_ray.judge.pytorch.faults import FOR_A_MODULE, Unsupported
 from cuco_ray.judge.pytorch.files import MAIN, Files, Modules
 from cuco_ray.judge.pytorch.group import here
-from cuco_ray.judge.pytorch.nested import mapped
+from cuco_ray.judge.pytorch.nested import leaves, mapped
 from cuco_ray.judge.pytorch.world import Rank, World
 from cuco_ray.model.function import Function
 from cuco_ray.reading.text import suggestion
@@ -70,6 +70,8 @@ class Script:
         self._copies: dict[object, _Copy] = collections.defaultdict(_Copy)
         self._shared = any(map(_DEFINES_OPERATORS.search, texts.values()))  # a process can define those only once
         self.has_random_globals = False
+        self.remembers = ""  # if the step keeps something between calls: what to say should its results depend on that
+        self.rearranged: set[str] = set()  # the parameters whose lists or dicts it has changed
         if self._shared:
             with self.running(), cuda_imitated(CPU):
                 self._files.show(self._copies[None].modules)
@@ -106,6 +108,11 @@ class Script:
 
         with self.running(), cuda_imitated(device):
             return members[0].world.run(members, as_rank, lambda member: self._files.show(copy_of(member).modules))
+
+    def forget(self) -> None:
+        """Each rank imports the files afresh, where that is possible."""
+        if not self._shared:
+            self._copies.clear()
 
     def _import(self, copy: _Copy, device: torch.device) -> None:
         before = torch.get_rng_state()
@@ -201,7 +208,11 @@ class Script:
 
     def call(self, arguments: inspect.BoundArguments) -> Any:
         """The step, as the calling thread's rank has it."""
+        before = {name: list(leaves(value)) for name, value in arguments.arguments.items()}
         result = getattr(sys.modules[MAIN], self.function.name)(*arguments.args, **arguments.kwargs)
+        for name, old in before.items():
+            if [(path, id(x)) for path, x in old] != [(path, id(x)) for path, x in leaves(arguments.arguments[name])]:
+                self.rearranged.add(name)
         here.member.check_awaited()
         return result
 

@@ -29,6 +29,9 @@ def wide(tensor: Tensor) -> Tensor:
     """The same view of its storage's shadow. The shadow starts as a copy, and then follows every operation."""
     if tensor.layout != torch.strided:
         return tensor.to(_wider(tensor.dtype))
+    if tensor.is_complex():  # so that it shares the shadow of the pairs that it views
+        plain = torch.view_as_complex(wide(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)))
+        return plain.conj() if tensor.is_conj() else plain
     storage: Any = tensor.untyped_storage()
     if not hasattr(storage, "shadow"):
         whole = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
@@ -81,6 +84,8 @@ def _attach(result: Any, widened: Any) -> None:
     dense = all(isinstance(each, Tensor) and each.layout == torch.strided for each in (result, widened))
     if not dense or result.shape != widened.shape or hasattr(storage := result.untyped_storage(), "shadow"):
         return
+    if result.is_complex():
+        return _attach(*(torch.view_as_real(each.resolve_conj()) for each in (result, widened)))
     storage.shadow = widened.new_empty(storage.nbytes() // result.itemsize, dtype=_wider(result.dtype))
     storage.shadowed = result.dtype
     wide(result).copy_(widened)
@@ -117,10 +122,25 @@ def _softmax(operator: Any, mode: RankMode, x: Tensor, dim: int, half_to_float: 
         return operator(x.float(), dim, False) if half_to_float else None
 
 
+def _product(mode: RankMode, a: Tensor, b: Tensor, dtype: torch.dtype) -> Any:
+    """With `out_dtype`, which only CUDA has."""
+    with mode:
+        return (a.float() @ b.float()).to(dtype)
+
+
+def _histogram(mode: RankMode, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Only CUDA's takes integers, as routers give it."""
+    with mode:
+        return None if x.is_floating_point() else aten.histc(x.double(), *args, **kwargs).to(x.dtype)
+
+
 _PLAINER: dict[Any, Any] = {
     aten.topk.default: _topk,
     aten.sort.default: _sort,
     aten.addmm.default: _addmm,
+    aten.mm.dtype: _product,
+    aten.bmm.dtype: _product,
+    aten.histc.default: _histogram,
     aten.div.Tensor: _divide,
     **{each: partial(_softmax, each) for each in (aten._softmax.default, aten._log_softmax.default)},
 }

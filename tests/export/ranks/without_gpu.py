@@ -18,6 +18,7 @@ import rooted  # noqa: E402
 import shaped  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+import update  # noqa: E402
 from cases import counting, main, raising, rank, ranks, saying, summed  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
@@ -107,6 +108,16 @@ def case_updates_in_place_lists_constants_and_groups():
     options = {"eps": 0.5, "group": dist.new_group()}
     for run, given in ((model, {"mode": "mean"}), (model, options), *[(compiled(model), options)] * 2):
         assert_close(trained(run, shaped.step, **given), trained(model, shaped._workload.original, **given))
+
+
+def case_an_optimizer_updates_parameters_and_keeps_its_named_tuples():
+    for step in (update.step, compiled(update.step)):
+        weight, grad = torch.nn.Parameter(torch.ones(4)), torch.full([4], 0.5)
+        result = step(update._workload.example_inputs(rank, ranks)[0]._replace(weight=weight, grad=grad))
+        assert_close((weight.detach(), result.norm), (torch.full([4], 0.9), torch.tensor(2.0)))
+        assert weight.is_leaf and not result.mean.requires_grad
+    torch.ops.update.step(weight, grad)
+    assert_close(weight.detach(), torch.full([4], 0.8))
 
 
 def case_arguments_and_results_may_differ_between_ranks():

@@ -6,6 +6,7 @@ import pytest
 
 from cuco_ray import api, workloads
 from cuco_ray.errors import InputError, SetupError
+from cuco_ray.export.call import Call
 from tests.llm_server import LlmServer
 
 STEP = """
@@ -43,6 +44,11 @@ def kernel(x):
         ("x = F.dropout(x)", "", ["random", "example_inputs"]),
         ("x = x @ W", "W = torch.randn(4, 4)", ["none of its arguments", "parameter"]),
         ("x = NORM(x)", "NORM = torch.nn.LayerNorm(4)", ["a module's parameter", "functional_call"]),
+        ("SEEN.add_(x.sum())", "SEEN = torch.zeros(1)", ["updates a tensor that is none of its arguments"]),
+        ("x = MEAN['x'] = MEAN['x'] / 2 + x", "MEAN = {'x': 0}", ["from one call for the next"]),
+        ("x = x * next(COUNT)", "COUNT = iter(range(1, 999))", ["from one call for the next"]),
+        ("x = torch.complex(x, x).exp().real", "", ["exp on complex numbers", "view_as_real"]),
+        ("x[torch.arange(2)] = x[:3]", "", ["RuntimeError", "broadcast"]),
         ("x = dist.all_reduce(x) + 1", "", ["work in place"]),
         ("dist.recv(x, (dist.get_rank() + 1) % 2)", "", ["waits for ever"]),
         ("dist.broadcast(x[: 1 + dist.get_rank()], 0)", "", ["expects", "is sent"]),
@@ -81,6 +87,15 @@ def test_a_refusal_names_the_line(line, more, words, written):
             "    p = torch.ones(2, requires_grad=True)\n    p.grad = torch.ones(2)\n    return p",
             "comes with a `grad`",
         ),
+        (
+            "def step(a, b): a += b[0]\ndef example_inputs(rank, ranks): return (x := torch.ones(4)), x[2:]",
+            "updates a, which shares memory with b",
+        ),
+        (STEP.format("return {0: -x}"), "the key 0"),
+        (
+            STEP.format("x = x[(x[:, 0] * 0).long() + 7]").replace("=8", "=64") + 'SHAPES = {"sim": {"tokens": 4}}',
+            "at .*4",
+        ),
         (STEP.format("pass") + 'AS_MADE = ["y"]', "AS_MADE names 'y'"),
         (STEP.format("pass") + 'WEIGHTS = ["y"]', "WEIGHTS names 'y'"),
         (STEP.format("pass") + 'WEIGHTS = ["x"]', "which the step updates"),
@@ -89,6 +104,21 @@ def test_a_refusal_names_the_line(line, more, words, written):
 def test_a_wrong_file_is_explained(text, words, written):
     with pytest.raises(InputError, match=words):
         workloads.load(written(text))
+
+
+def test_a_step_that_changes_its_callers_dict_is_not_exported(written, caplog):
+    path = written("""
+    def step(x, state):
+        state["step"] += 1
+        return x / state["step"]
+
+    def example_inputs(rank, ranks):
+        return torch.randn(4), {"step": 1}
+    """)
+    workload = workloads.load(path, 2)
+    assert "no winner can be exported" in caplog.text
+    with pytest.raises(InputError, match="changes the entries of `state`"):
+        Call(workload, "default")
 
 
 def test_without_pytorch_the_message_names_the_extra(written, monkeypatch):

@@ -162,6 +162,57 @@ def test_the_baseline_keeps_an_overlap_that_is_written_with_streams(written):
     assert list(workload.outputs) == ["grad", "found_inf", "out"]
 
 
+def test_the_step_takes_the_way_that_it_takes_on_a_gpu(written):
+    path = written("""
+    def step(x, w):
+        assert x.device.type == "cuda"
+        with torch.autocast(x.device.type):
+            y = x @ w
+            return y, F.layer_norm(y, [4]), y**2
+
+    def example_inputs(rank, ranks):
+        return torch.randn(4, 4), torch.randn(4, 4, dtype=torch.bfloat16 if torch.cuda.is_available() else None)
+    """)
+    dtypes = {name: spec.dtype for name, spec in workloads.load(path, 2).tensors.items()}
+    assert dtypes == {"x": "float32", "w": "bfloat16", "out_0": "float16", "out_1": "float32", "out_2": "float32"}
+
+
+def test_a_partial_function_keeps_its_keywords(written):
+    path = written("""
+    import functools
+    step = functools.partial(lambda x, gain, shift=0: x * gain + shift, gain=2)
+
+    def example_inputs(rank, ranks):
+        return torch.randn(4)
+    """)
+    assert workloads.load(path, 2).function.signature == "x, *, gain, shift"
+
+
+def test_caches_complex_numbers_bags_and_routing_agree_with_pytorch(written, checked):
+    path = written("""
+    import functools
+
+    @functools.cache
+    def turns(length):
+        angles = torch.outer(torch.arange(length), 0.5 ** torch.arange(4))
+        return torch.polar(torch.ones_like(angles), angles)
+
+    def step(x, ids, offsets):
+        turned = torch.view_as_complex(x.view(len(x), 4, 2)) * turns(len(x)).conj()
+        dist.all_reduce(turned)
+        bags = [F.embedding_bag(ids, x, offsets, mode="mean", padding_idx=1)]
+        bags += [F.embedding_bag(ids, x, offsets, mode="sum", per_sample_weights=x[:, 0], include_last_offset=True)]
+        pooled = F.avg_pool2d(x[None], (3, 2), 2, (1, 0)) + torch.eye(300)[:3, :4]
+        torch.split_with_sizes_copy(x, [3, 5], 1, out=(parts := [x.new_empty(6, 3), x.new_empty(6, 5)]))
+        places = torch.histc(ids, 4, 1, 5), torch.searchsorted(offsets, ids, right=True)
+        return torch.view_as_real(turned), bags, pooled, torch._foreach_maximum(parts, 0.0), places
+
+    def example_inputs(rank, ranks):
+        return torch.randn(6, 8), torch.randint(6, (6,)), torch.tensor([0, 2, 2, 6])
+    """)
+    checked(path, 2)
+
+
 def test_long_reductions_take_two_passes(written, checked):
     workload = checked(
         written("""
