@@ -108,19 +108,14 @@ class Trial:
             self._say(Check(name=probe.name, status="ok", detail=f"a right all-gather{time}{untimed}"))
             return
         cure = cures.for_message(verdict.message, probe.cure)
-        if (
-            self._remembers
-            and probe.path
-            and cure != cures.BUSY
-            and await self._is_the_paths_fault(probe, built, verdict)
-        ):
+        if self._remembers and probe.path and cure != cures.BUSY and await self._is_to_blame(probe, built, verdict):
             reason = textwrap.shorten(verdict.message, _LONGEST_REASON)
             if await self._remember(probe, f"`cuco-ray doctor --full` found, and can try again: {reason}"):
                 cure += " Runs leave it out until `doctor --full` finds that it works."
         self._say(Check(name=probe.name, status="failed", detail=verdict.message, cure=cure))
 
-    async def _is_the_paths_fault(self, probe: Probe, built: Build | Verdict, verdict: Verdict) -> bool:
-        """And not the whole machine's, which may pass, as another job's turn on the GPU does."""
+    async def _is_to_blame(self, probe: Probe, built: Build | Verdict, verdict: Verdict) -> bool:
+        """The path, and not a trouble of the whole machine that may pass, such as another job's turn on the GPU."""
         if verdict.stage == "build":
             return verdict.status == "rejected"
         baseline = await self._on_builder(cascade.build, self.hardware, self.job.workload.baseline)
