@@ -51,6 +51,12 @@ def test_the_new_workload_runs_as_it_is(tmp_path, name):
     assert verdict.ok, verdict.message
 
 
+@pytest.mark.parametrize("name", ["all_devices", pytest.param("solver_class", marks=pytest.mark.sweep)])
+def test_a_reworded_step_runs_as_it_is(tmp_path, name):
+    verdict = judged(ported(tmp_path, SOURCES / f"{name}.cu"))
+    assert verdict.ok, verdict.message
+
+
 def test_profiler_calls_and_unreached_code_stop_nothing():
     folder = SOURCES.with_name("profiled")
     verdict = cuco_ray.evaluate(folder, folder / "baseline.cu", backend="sim", config={"judge": {"long_run_steps": 16}})

@@ -28,12 +28,13 @@ from cuco_ray.model import dtypes
 
 BRACES = "{}"  # the name of an Array that is a braced list, and has no type yet
 
+DEVICE_VECTOR = "device_vector"  # Thrust's
+
+_OWNERS = ("unique_ptr", "shared_ptr", DEVICE_VECTOR)  # each is taken for a pointer
 _DIM3 = ("x", "y", "z")
 
 
 class Conversions(State, ABC):
-    is_naming = True  # false in a function that computes a number, whose own variables are no names for sizes
-
     @abstractmethod
     def value(self, syntax: Syntax | None, scope: Scope) -> Value: ...
 
@@ -68,6 +69,8 @@ class Conversions(State, ABC):
         if name in ("vector", "array") and arguments and isinstance(element := arguments[0], CType):
             length = arguments[-1] if name == "array" and not isinstance(arguments[-1], CType) else None
             return element.wrapped("vector", length)
+        if name in _OWNERS and name not in self.declared.records and isinstance(element := (*arguments, 0)[0], CType):
+            return replace((element.element if element.form == "array" else element).wrapped("pointer"), name=name)
         return CType(self.declared.qualified.get(name, name), arguments=arguments)
 
     def template_arguments(self, listed: Syntax | None, scope: Scope) -> tuple[CType | Number, ...]:
@@ -87,7 +90,7 @@ class Conversions(State, ABC):
         return isinstance(found, Cell) if found else any(name in names for names in known)
 
     def is_type(self, name: str, scope: Scope) -> bool:
-        known = name in self.declared.aliases or name in self.declared.qualified or name == "dim3"
+        known = name in self.declared.aliases or name in self.declared.qualified or name in ("dim3", *HANDLES)
         return not self.is_variable(name, scope) and (known or bool(scope.find(name) or CType(name).dtype))
 
     def type_of(self, declaration: Syntax, declarator: Syntax | None, scope: Scope, depth: int = 0) -> CType:
@@ -151,8 +154,10 @@ class Conversions(State, ABC):
         """A large constant or an unknown takes the name of the first variable that holds it."""
         if self.launch or not (self.is_naming or always) or not cell.name:
             return value
+        if isinstance(value, Pointer) and isinstance(array := value.target, Array) and not array.name:
+            array.name = array.rest.name = cell.name
         if isinstance(value, int) and value >= SMALLEST_SIZE and (cell.type.dtype or "int64")[-2:] in ("32", "64"):
-            return Symbol("size", cell.name, value)
+            return self.sizes.setdefault((cell.name, value), Symbol("size", cell.name, value))
         leaves = (part for part in terms.parts(value, conditions=False) if isinstance(part, Symbol))
         if nameless := [leaf for leaf in leaves if leaf.kind == "unknown" and not leaf.name]:
             why = next((leaf.why for leaf in nameless if leaf.why), "")
@@ -171,6 +176,11 @@ class Conversions(State, ABC):
         if kind := HANDLES.get(c_type.name):
             is_default = kind == "stream" and (value == 0 or (isinstance(value, Symbol) and value.kind == "name"))
             return value if isinstance(value, Handle) else Handle(kind, name, self.clock, is_default)
+        if c_type.name == DEVICE_VECTOR and isinstance(value, Array | Number):
+            length = as_number(self.load(value.length)) if isinstance(value, Array) else value
+            return Pointer(
+                Buffer(name, c_type.element, terms.apply("*", length, self.size_of(c_type.element))), c_type.element
+            )
         if c_type.form == "pointer" or (c_type.form == "array" and not isinstance(value, Array)):
             return self._as_pointer(decayed(value), c_type.element)
         if isinstance(value, Struct) and self.is_struct(value.type):
@@ -253,7 +263,7 @@ class Conversions(State, ABC):
                     value = self.convert(value, cell.type, cell.name)
                     cell.value = value if c_type.name == "dim3" else self.named(value, cell, True)
             return made
-        if len(values) == 1:
+        if len(values) == 1 or (values and c_type.name == DEVICE_VECTOR and isinstance(values[0], Number)):
             return self.convert(values[0], c_type, name)
         return terms.unknown(*values, real=c_type.is_real) if values else self.fresh(like, zeroed=True)
 

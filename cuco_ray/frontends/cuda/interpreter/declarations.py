@@ -1,14 +1,18 @@
-"""What a program declares outside its functions. Names are looked up without their namespaces."""
+"""What a program declares outside its functions, under the bare names. Namespaces only choose among namesakes."""
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from cuco_ray.frontends.cuda.preprocessor import Source
 from cuco_ray.frontends.cuda.syntax import Syntax, parse
 
 RECORDS = ("struct_specifier", "class_specifier", "union_specifier")
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -23,6 +27,14 @@ class Routine:
     @property
     def body(self) -> Syntax | None:
         return self.syntax.get("body")
+
+    @property
+    def home(self) -> str:
+        return f"{self.namespace}{self.owner}::" if self.owner else self.namespace
+
+    @property
+    def specialized_for(self) -> Syntax | None:
+        return next(filter(None, (part.get("arguments") for part in self.signature.inward())), None)
 
     @cached_property
     def parameters(self) -> list[Syntax]:
@@ -50,6 +62,10 @@ class Variable:
     def specifiers(self) -> set[str]:
         first = self.declaration.get("declarator") or self.declaration
         return set(re.findall(r"\w+", self.declaration.code[self.declaration.start : first.start]))
+
+    @property
+    def is_reference(self) -> bool:
+        return self.declarator is not None and self.declarator.kind == "reference_declarator"
 
     @property
     def initial(self) -> Syntax | None:
@@ -80,7 +96,8 @@ class Declarations:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.routines: dict[str, list[Routine]] = defaultdict(list)
-        self.globals: dict[str, Variable] = {}
+        self.globals: dict[str, Variable] = {}  # a later one of the same name has a number after it
+        self.namesakes: dict[str, dict[str, str]] = defaultdict(dict)  # their keys, each with its namespace
         self.aliases: dict[str, Variable] = {}
         self.records: dict[str, Record] = {}
         self.enumerators: dict[str, tuple[Syntax | None, int]] = {}  # the last value given, and how far past it
@@ -179,12 +196,23 @@ class Declarations:
                 return set() if name.startswith("operator") and owner else {name}, owner
             elif owner and not Variable(syntax, declarator).specifiers & {"static"}:
                 self.records[owner].fields[name] = Variable(syntax, declarator)
-            elif name not in self.globals or "extern" in self.globals[name].specifiers:
-                self.globals[name] = Variable(syntax, declarator, f"{namespace}{owner}::" if owner else namespace)
+            else:
+                scopes = "".join(f"{scope}::" for scope in (owner, *declarator.qualifiers) if scope)
+                self._add_global(name, Variable(syntax, declarator, namespace + scopes))
             names.add(name)
         if not names and syntax.kind != "using_declaration" and syntax.kind != "namespace_alias_definition":
             names = {""}  # such as a static_assert
         return None if owner else names, ""
+
+    def _add_global(self, name: str, variable: Variable) -> None:
+        keys = self.namesakes[name]
+        key = next((key for key, namespace in keys.items() if namespace == variable.namespace), None)
+        is_specialized = variable.initial and variable.declaration.kind == "field_declaration"
+        if key is None or (is_specialized and self.globals[key].initial):
+            key = f"{name} {len(keys)}" if keys else name
+        elif "extern" not in self.globals[key].specifiers and (self.globals[key].initial or not variable.initial):
+            return
+        self.globals[key], keys[key] = variable, variable.namespace
 
     def _read_type(self, specifier: Syntax | None, alias: str, namespace: str, template: list[Syntax]) -> set[str]:
         if not specifier or specifier.kind not in (*RECORDS, "enum_specifier"):
@@ -197,10 +225,20 @@ class Declarations:
             last, past = None, -1
             for enumerator in body.children:
                 last, past = (value, 0) if (value := enumerator.get("value")) else (last, past + 1)
-                self.enumerators[enumerator.name] = last, past
+                self.enumerators[enumerator.name] = self.enumerators[f"{name}::{enumerator.name}"] = last, past
             return {name, *(enumerator.name for enumerator in body.children)} - {""}
         clause = specifier.child("base_class_clause")
         self.records[name] = Record(specifier, template, [base.name for base in clause.children] if clause else [])
         for member in body.children if name else ():
             self._add_item(member, namespace, name)
         return {name} - {""}
+
+
+def meant(homes: Mapping[T, str], use: Syntax, within: str) -> list[T]:
+    """Of the declarations of one name, each with its namespace, those that a use in the namespace `within` may mean."""
+    qualified = "".join(f"{scope}::" for scope in use.qualifiers if scope)
+    outer = [] if use.text.startswith("::") else re.findall(r"\w+::", within)
+    for depth in range(len(outer), -1, -1):
+        if found := [each for each, home in homes.items() if home == "".join(outer[:depth]) + qualified]:
+            return found
+    return [each for each, home in homes.items() if home.endswith(qualified)] or list(homes)

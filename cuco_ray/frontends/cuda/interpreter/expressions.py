@@ -5,10 +5,11 @@ from abc import abstractmethod
 
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import BRACES, Conversions, as_number, decayed
-from cuco_ray.frontends.cuda.interpreter.declarations import Declarations
-from cuco_ray.frontends.cuda.interpreter.state import Given
+from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, meant
+from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANK, Given
 from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol
 from cuco_ray.frontends.cuda.interpreter.values import (
+    OWN,
     Array,
     Buffer,
     Callee,
@@ -42,6 +43,7 @@ class Expressions(Conversions):
         super().__init__(declared, given)
         self.globals: dict[str, Cell] = {}
         self.knows_callers = True  # else code that is not seen may have set the globals
+        self.within = ""  # the namespace and class of the code that runs
         self._names: dict[str, Symbol] = {}
 
     @abstractmethod
@@ -67,7 +69,7 @@ class Expressions(Conversions):
             case "call_expression":
                 return self.call(syntax, scope)
             case "lambda_expression":
-                return Callee(syntax, scope)
+                return Callee(syntax, scope, len(self.touches))
             case "parenthesized_expression" | "comma_expression" | "subscript_argument_list" if syntax.children:
                 return [self.value(child, scope) for child in syntax.children][-1]
             case "unary_expression":
@@ -115,14 +117,20 @@ class Expressions(Conversions):
             return self.place(syntax.children[0], scope)
         if syntax and kind == "subscript_expression":
             base = self.value(inner, scope)
-            return self.pointee(self.combine("+", base, self.number(syntax.get("indices"), scope)))
+            return self._dereferenced(self.combine("+", base, self.number(syntax.get("indices"), scope)), syntax)
         if syntax and kind == "pointer_expression" and _operator(syntax) == "*":
-            return self.pointee(self.value(inner, scope))
+            return self._dereferenced(self.value(inner, scope), syntax)
         if syntax and kind == "field_expression":
             return self._member(self.receiver(syntax, scope), syntax.name)
         if syntax and kind == "call_expression" and syntax.text.startswith(("reinterpret_cast", "static_cast")):
             return self._cast_place(syntax, scope)
         return self._temporary(self.value(syntax, scope))
+
+    def _dereferenced(self, pointer: Value, site: Syntax) -> Place:
+        target = each.target if isinstance(each := first(pointer), Pointer) else None
+        if not self.launch and isinstance(target, Buffer) and target.size is not None:
+            self.effect("managed", target.name, site)
+        return self.pointee(pointer)
 
     def receiver(self, syntax: Syntax, scope: Scope) -> Place:
         """The object of `a.b` or `a->b`."""
@@ -136,10 +144,13 @@ class Expressions(Conversions):
         if scope.this and name in self.declared.fields(scope.this.type.name):
             return self.field(scope.this, name)
         if name in self.declared.globals or name in self.source.sizes:
-            return self.globals.get(name) or self._global(name)
+            key, *others = meant(self.declared.namesakes.get(name) or {name: ""}, syntax, self.within)
+            if others:
+                return self.cell("", CType(), Symbol(why=f"it is not clear which {syntax.text} is meant"))
+            return self.globals.get(key) or self._global(key)
         value: Value = _CONSTANTS.get(name)
-        if name in self.declared.enumerators:
-            last, past = self.declared.enumerators[name]
+        if name in (listed := self.declared.enumerators):
+            last, past = listed.get("::".join([*syntax.qualifiers[-1:], name]), listed[name])
             value = terms.apply("+", self.number(last, Scope()) if last else 0, past)
         elif name in self.declared.routines:
             value = Callee(syntax, scope)
@@ -149,14 +160,15 @@ class Expressions(Conversions):
             value = self._names.setdefault(name, Symbol("name", syntax.text))
         return self.cell("", CType(), value)
 
-    def _global(self, name: str) -> Cell:
+    def _global(self, key: str) -> Cell:
+        name = key.split()[0]
         if name in self.source.sizes:
             size = self.source.sizes[name]
             c_type = CType("int" if size < 1 << 31 else "long", const=True)
             return self.globals.setdefault(name, Cell(name, c_type, Symbol("size", name, size)))
-        variable = self.declared.globals[name]
-        before, self.guards, self.clock, self.launch = (self.guards, self.clock, self.launch), (), -1, None
-        cell = self.globals[name] = Cell(name, CType(), definition=variable.declarator)
+        variable, before = self.declared.globals[key], (self.guards, self.clock, self.launch, self.within)
+        self.guards, self.clock, self.launch, self.within = (), -1, None, variable.namespace
+        cell = self.globals[key] = Cell(name, CType())
         cell.type = self.type_of(variable.declaration, variable.declarator, Scope())
         value = self.initial(variable.declarator, cell.type, name, Scope())
         if value is None and variable.initial:
@@ -170,7 +182,7 @@ class Expressions(Conversions):
             likely, cell.value = terms.estimate(cell.value), self.fresh(cell, why=why)
             if isinstance(cell.value, Symbol):
                 cell.value.value = likely
-        self.guards, self.clock, self.launch = before
+        self.guards, self.clock, self.launch, self.within = before
         return cell
 
     def pointee(self, pointer: Value) -> Place:
@@ -196,6 +208,12 @@ class Expressions(Conversions):
         if is_kernels_own and not (isinstance(index, int) and isinstance(length, int) and length <= 8):
             self.load(array.rest)  # other threads write it too, so no element is told from another
             return [(array.rest, (terms.truth(terms.unknown(index)),))]
+        if self.given.devices and not self.launch:
+            if index is WORLD_RANK and (own := self.own_element(array)):
+                return [(own, ())]
+            if OWN in array.cells:
+                self.effect("across", array.name, self.visit.syntax)
+                return [(self.element(array, index) if isinstance(index, int) and index >= 0 else array.rest, ())]
         if isinstance(index, int):
             return [(self.element(array, index), ())]
         is_short = isinstance(length, int) and 0 < length <= MAX_LISTED
@@ -349,7 +367,10 @@ class Expressions(Conversions):
         )
         if counted:
             return decayed(self.array(self.cell("", c_type), c_type, self.number(counted.get("length"), scope)))
-        given = {str(i): self.value(child, scope) for i, child in enumerate(listed.children if listed else ())}
+        return self.on_heap(c_type, [self.value(child, scope) for child in (listed.children if listed else ())])
+
+    def on_heap(self, c_type: CType, arguments: list[Value]) -> Pointer:
+        given = {str(i): argument for i, argument in enumerate(arguments)}
         return Pointer(self.cell("", c_type, self.build(c_type, "", given, braces=False)), c_type)
 
     def _assembly(self, syntax: Syntax, scope: Scope) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cuco_ray.frontends.cuda.interpreter import library, terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number, decayed, template_name
-from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Routine
+from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Routine, meant
 from cuco_ray.frontends.cuda.interpreter.expressions import Place
 from cuco_ray.frontends.cuda.interpreter.state import MAX_SPENT, Effect, Exhausted, Given, Visit
 from cuco_ray.frontends.cuda.interpreter.statements import RESULT, Statements
@@ -128,15 +128,27 @@ class Interpreter(Statements):
             return self.build(self.type_named(callee, scope), "", values, braces=False)
         this = receiver if isinstance(receiver, Struct) else None if callee.kind == "field_expression" else scope.this
         is_outside = callee.qualifiers[:1] == ("std",) or (callee.kind == "field_expression" and not this)
-        if not is_outside and (routine := self._resolve(name, places, this, is_member=receiver is not None)):
+        best = [] if is_outside else self._resolve(name, places, this, callee, given, is_member=receiver is not None)
+        if best[1:] and not places and not self.declared.uses_device(name):
+            return Symbol(why=f"it is not clear which {name}() is meant")
+        for routine in best[:1]:
             if self.is_rehearsal and self._changes_nothing.get(routine):
                 return None
             return self._invoke_if_short(routine, self._bind(routine, given, places, this if routine.owner else None))
-        return library.call(library.Call(self, name, syntax, places, receiver, given))
+        return library.call(library.Call(self, name, syntax, scope, places, receiver, given))
 
     def _resolve(
-        self, name: str, places: list[Place], this: Struct | None, *, is_member: bool = False, is_kernel: bool = False
-    ) -> Routine | None:
+        self,
+        name: str,
+        places: list[Place],
+        this: Struct | None,
+        callee: Syntax | None = None,
+        given: TemplateArguments = (),
+        *,
+        is_member: bool = False,
+        is_kernel: bool = False,
+    ) -> list[Routine]:
+        """The definitions that fit a call best."""
         family = self.declared.family(this.type.name) if this else []
 
         def fits(routine: Routine) -> bool:
@@ -144,12 +156,14 @@ class Interpreter(Statements):
             variadic = "..." in routine.signature.text
             if not (variadic or len(routine.parameters) - optional <= len(places) <= len(routine.parameters)):
                 return False
+            if given and (own := self.template_arguments(routine.specialized_for, Scope())) and own != given:
+                return False
             is_reachable = routine.owner in family or not (
                 is_member or (routine.owner and "static" not in routine.specifiers)
             )
             return bool(routine.body) and is_reachable and ("__global__" in routine.specifiers) == is_kernel
 
-        def likeness(routine: Routine) -> tuple[bool, bool, int]:
+        def likeness(routine: Routine) -> tuple[int, ...]:
             same = 0
             for parameter, place in zip(routine.parameters, places, strict=False):
                 target = place[0][0]
@@ -162,10 +176,15 @@ class Interpreter(Statements):
                     same += (
                         (wanted.inner is None) + (wanted.name == c_type.name) + (wanted.is_real == terms.is_real(held))
                     )
-            return ("__device__" in routine.specifiers) == bool(self.launch), routine.owner in family[:1], same
+            is_for_here = ("__device__" in routine.specifiers) == bool(self.launch)
+            nearness = family[::-1].index(routine.owner) if routine.owner in family else -1
+            return is_for_here, nearness, same, bool(given and routine.specialized_for)
 
         found = [routine for routine in self.declared.routines.get(name, ()) if fits(routine)]
-        return max(found, key=likeness) if found[1:] else found[0] if found else None
+        if found[1:] and callee and not is_member and (callee.qualifiers or not this):
+            found = meant({routine: routine.home for routine in found}, callee, self.within)
+        ranked = {routine: likeness(routine) if found[1:] else () for routine in found}
+        return [routine for routine in found if ranked[routine] == max(ranked.values())]
 
     def _twins(self, routine: Routine) -> list[Routine]:
         """Itself and its prototypes, which may hold the defaults."""
@@ -220,7 +239,10 @@ class Interpreter(Statements):
         name, c_type = (declarator.name if declarator else "") or unnamed, self.type_of(parameter, declarator, scope)
         if c_type.form == "reference" and place:
             is_value = c_type.element.const and c_type.element.is_number
-            if not is_value and (referred := self.referred(place)) and (referred.name or referred.type.name):
+            referred = None if is_value else self.referred(place)
+            if referred and isinstance(referred.value, Struct):  # a constructor gets the object without its variable
+                referred.type = referred.type if referred.type.name else referred.value.type
+            if referred and (referred.name or referred.type.name):
                 scope.names[name] = referred
                 return referred
         c_type = c_type.element if c_type.form == "reference" else c_type
@@ -254,19 +276,21 @@ class Interpreter(Statements):
             stores = (touch.is_store and touch.cell.born < began for touch in self.touches[touches:])
             self._changes_nothing[routine] = result is None and not any(stores)
             return result
-        mark, before = self._mark(), (self.guards, self.visit, self.is_naming, self.is_rehearsal, list(self._stack))
+        mark = self._mark()
+        before = self.guards, self.visit, self.is_naming, self.is_rehearsal, self.within, list(self._stack)
         try:
             self.allowed = min(self.spent + MAX_ON_HOST, MAX_SPENT - 1) if routine not in self._long else 0
             return self._invoke(routine, scope)
         except Exhausted:
-            self.guards, self.visit, self.is_naming, self.is_rehearsal, self._stack = before
+            self.guards, self.visit, self.is_naming, self.is_rehearsal, self.within, self._stack = before
             self._undo(mark)
             self._long.add(routine)
         finally:
             self.allowed = MAX_SPENT
         why = f"{routine.name}() sets it"
         written = [name for name in self.declared.reached(routine.name) if name in self.declared.written]
-        cells = [self.globals.get(name) or self._global(name) for name in written if name in self.declared.globals]
+        keys = (key for name in written for key in self.declared.namesakes.get(name, ()))
+        cells = [self.globals.get(key) or self._global(key) for key in keys]
         cells += [cell for cell in scope.names.values() if isinstance(cell, Cell) and not cell.type.const]
         for cell in cells:
             self.forget(cell.value if isinstance(cell.value, Pointer) else Pointer(cell, cell.type), why)
@@ -279,19 +303,31 @@ class Interpreter(Statements):
         if len(self._stack) >= MAX_DEPTH or self._stack.count(routine) > 1 or not routine.body:
             return terms.unknown()
         self._stack.append(routine)
+        outer, self.within = self.within, routine.home
         naming, self.is_naming = self.is_naming, not result.type.is_number or self.declared.uses_device(routine.name)
         with self.visiting(routine.body, scope, routine):
             initializers = routine.syntax.child("field_initializer_list")
             for each in initializers.children if initializers and scope.this else ():
-                assert scope.this
-                cell, listed = self.field(scope.this, each.children[0].name), each.children[-1]
-                given = {str(i): self.value(argument, scope) for i, argument in enumerate(listed.children)}
-                value = self.build(cell.type, cell.name, given, braces=listed.kind == "initializer_list")
-                cell.value = self.named(value, cell, True)
+                self._initialize(each.children[0].name, each.children[-1], scope)
             self.block(routine.body.children, scope)
-        self.is_naming = naming
+        self.is_naming, self.within = naming, outer
         self._stack.pop()
         return result.value if result.value is not None or result.type.name == "void" else terms.unknown()
+
+    def _initialize(self, name: str, listed: Syntax, scope: Scope) -> None:
+        """One entry of a constructor's list: a field, a base class, or another constructor."""
+        this, places = scope.this, [self.place(argument, scope) for argument in listed.children]
+        assert this
+        declared = self.declared.fields(this.type.name).get(name)
+        if name in self.declared.family(this.type.name):
+            for routine in self._resolve(name, places, this, is_member=True)[:1]:
+                self._invoke(routine, self._bind(routine, (), places, this))
+        elif declared and declared.is_reference and places and (referred := self.referred(places[0])):
+            this.fields[name] = referred
+        else:
+            cell, given = self.field(this, name), {str(i): self.read(place) for i, place in enumerate(places)}
+            value = self.build(cell.type, name, given, braces=listed.kind == "initializer_list")
+            cell.value = self.named(value, cell, True)
 
     def _call_lambda(self, callee: Callee, places: list[Place]) -> Value:
         scope, declarator, body = callee.scope.inner(), callee.syntax.get("declarator"), callee.syntax.get("body")
@@ -304,10 +340,10 @@ class Interpreter(Statements):
 
     def construct(self, made: Struct, arguments: list[Value]) -> bool:
         places = [self._temporary(argument) for argument in arguments]
-        routine = self._resolve(made.type.name.rpartition("::")[2], places, made, is_member=True)
-        if routine:
+        found = self._resolve(made.type.name.rpartition("::")[2], places, made, is_member=True)
+        for routine in found[:1]:
             self._invoke(routine, self._bind(routine, (), places, made))
-        return routine is not None
+        return bool(found)
 
     def _launch(
         self, site: Syntax, name: str, given: TemplateArguments, sizes: list[Value], places: list[Place]
@@ -319,9 +355,9 @@ class Interpreter(Statements):
             for axis in "xyz":
                 size = self.load(self.field(shape, axis)) if isinstance(shape, Struct) else terms.unknown()
                 launch.arguments[f"{extent}.{axis}"] = size
-        if routine := self._resolve(name, places, None, is_kernel=True):
+        if found := self._resolve(name, places, None, site.get("function"), given, is_kernel=True):
             naming, self.launch = self.is_naming, launch  # its parameters name nothing
-            launch.kernel = routine, self._bind(routine, given, places, None)
+            launch.kernel = found[0], self._bind(found[0], given, places, None)
             self.is_naming, self.launch, launch.computes = naming, None, False
         else:
             launch.kind, launch.computes = "library", True

@@ -9,7 +9,7 @@ from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number, decayed
 from cuco_ray.frontends.cuda.interpreter.expressions import Expressions, Place
 from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANK, Effect, EffectKind
-from cuco_ray.frontends.cuda.interpreter.terms import RANK, Number, Symbol
+from cuco_ray.frontends.cuda.interpreter.terms import RANK, Number, Symbol, Term
 from cuco_ray.frontends.cuda.interpreter.values import (
     Array,
     Buffer,
@@ -17,6 +17,7 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     CType,
     Handle,
     Pointer,
+    Scope,
     Struct,
     Value,
     alternatives,
@@ -28,6 +29,7 @@ from cuco_ray.model import dtypes
 from cuco_ray.workloads.c_types import dtype_of
 
 _VOID = CType("void")
+_SETTER = re.compile(r"(?i)option|arg|flag|param|query|get_to|read|load|parse|from_|^(value|tie)$")
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Call:
     machine: Expressions
     name: str
     site: Syntax
+    scope: Scope
     places: list[Place]
     receiver: Value = None
     template: tuple[CType | Number, ...] = ()
@@ -98,9 +101,15 @@ def _method(c: Call) -> Value:
         return _context(c, owner)
     if isinstance(owner, Struct) and owner.type.name == "Tensor" and c.template and isinstance(c.template[0], CType):
         return machine.convert(machine.load(machine.field(owner, "data")), c.template[0].wrapped("pointer"))
+    if isinstance(owner, Pointer):
+        return _method_of_owner(c, owner)
     if not isinstance(owner, Array):
         return None
     length = as_number(machine.load(owner.length)) if c.name not in ("data", "begin") else 0
+    if c.name == "push_back" and length == 0 and machine.device_count is not None:
+        machine.write(machine.pointee(machine.combine("+", owner, WORLD_RANK)), c[0])
+        owner.length.value = machine.device_count
+        return 0
     if c.name in ("push_back", "emplace_back"):
         machine.write(machine.pointee(machine.combine("+", owner, length)), c[0])
     if c.name in ("push_back", "emplace_back", "resize", "assign", "clear"):
@@ -111,6 +120,17 @@ def _method(c: Call) -> Value:
     if c.name == "at":
         return machine.read(machine.pointee(machine.combine("+", owner, c[0])))
     return {"size": length, "data": decayed(owner), "begin": decayed(owner)}.get(c.name)
+
+
+def _method_of_owner(c: Call, owner: Pointer) -> Value:
+    """A smart pointer or a device_vector."""
+    if isinstance(buffer := owner.target, Buffer) and c.name in ("resize", "size"):
+        item = c.machine.size_of(owner.element)
+        buffer.size = terms.apply("*", c.number(0), item) if c.values else buffer.size
+        return None if buffer.size is None else terms.apply("/", buffer.size, item)
+    if c.name == "reset" and (callee := c.site.get("function")):
+        return c.machine.write(c.machine.place(callee.get("argument"), c.scope), c[0])
+    return owner if c.name in ("get", "data", "begin") else None
 
 
 def _context(c: Call, context: Struct) -> Value:
@@ -172,6 +192,9 @@ def _atomic(c: Call) -> Value:
     size = machine.size_of(pointer.element) if isinstance(pointer, Pointer) else 0
     for writes in (False, True):
         machine.access(machine.launch, c[0], size, writes=writes, is_atomic=True, value=terms.unknown(c[1]))
+    target = pointer.target if isinstance(pointer, Pointer) else None
+    if isinstance(cell := target.rest if isinstance(target, Array) else target, Cell) and cell.born < 0:
+        machine.store(cell, terms.unknown(c[1]))
     is_alone = (parent := c.site.parent) is not None and parent.kind == "expression_statement"
     if not (is_alone and isinstance(pointer, Pointer) and isinstance(pointer.target, Buffer)):
         machine.launch.arguments["atomic"] = 1  # its order may reach whatever the kernel writes
@@ -202,6 +225,14 @@ def _allocate_on_host(c: Call) -> Value:
     return decayed(c.machine.array(c.machine.cell("", CType()), _VOID, size, fill))
 
 
+@_models("make_(unique|shared)")
+def _make(c: Call) -> Value:
+    c_type = c.template[0] if c.template and isinstance(c.template[0], CType) else CType()
+    if c_type.form == "array":
+        return decayed(c.machine.array(c.machine.cell("", c_type), c_type.element, c.number(0)))
+    return c.machine.on_heap(c_type, [c.machine.read(place) for place in c.places])
+
+
 @_models("cudaMallocHost|cudaHostAlloc")
 def _allocate_pinned(c: Call) -> None:
     c.effect("set_up")
@@ -225,6 +256,28 @@ def _register(c: Call) -> None:
     c.effect("set_up")
 
 
+@_models("ncclCommInitAll")
+def _create_all(c: Call) -> None:
+    machine = c.machine
+    c.effect("set_up")
+    machine.devices.add(repr(c.number(1)))
+    own = machine.pointee(machine.combine("+", c[0], WORLD_RANK))
+    machine.write(own, Handle("comm", "comm", machine.clock, rank=WORLD_RANK, ranks=c.number(1)))
+
+
+@_models("cudaSetDevice")
+def _set_device(c: Call) -> None:
+    c.effect("device")
+
+
+@_models("cudaGetDeviceCount|omp_get_thread_num")
+def _ask_devices(c: Call) -> Value:
+    if not c.machine.given.devices:
+        return _other(c)
+    c.give(0, c.machine.world_ranks)
+    return 0 if c.values else WORLD_RANK
+
+
 @_models(r"cuda(Stream|Event)Create\w*|cublas(Lt)?Create(_v2)?|ncclCommInit\w+|ncclCommSplit")
 def _create(c: Call) -> None:
     c.effect("set_up")
@@ -233,10 +286,24 @@ def _create(c: Call) -> None:
     handle = Handle(next(kind for word, kind in kinds.items() if word in c.name), c.target(index).name, c.machine.clock)
     if "InitRank" in c.name:
         handle.ranks, handle.rank = c.number(1), c.number(2 if "Scalable" in c.name else 3)
+        groups = [effect.name for effect in c.machine.effects if effect.kind == "group"]
+        if groups[-1:] == ["ncclGroupStart"] and (handle.rank == 1 or getattr(handle.rank, "kind", "") == "counter"):
+            c.machine.devices.add(repr(handle.ranks))
     elif c.name == "ncclCommSplit":
-        handle.ranks, handle.rank = terms.unknown(), terms.unknown()
+        handle.ranks, handle.rank = _split(c)
     handle.is_urgent = "Priority" in c.name and (terms.estimate(c[2]) or 0) < 0
     c.give(index, handle)
+
+
+def _split(c: Call) -> tuple[Number, Number]:
+    """The size of a new communicator and the rank in it, for ranks that are split into rows or columns."""
+    parent, colour, key = first(c[0]), c.number(1), c.number(2)
+    if isinstance(parent, Handle) and isinstance(colour, Term) and colour.args[:1] == (parent.rank,):
+        width = colour.args[-1]
+        place = terms.apply("%" if colour.op == "/" else "/", colour.args[0], width)
+        if colour.op in ("/", "%") and key in (parent.rank, place, 0):
+            return width if colour.op == "/" else terms.apply("/", as_number(parent.ranks), width), place
+    return terms.unknown(), terms.unknown(WORLD_RANK)
 
 
 @_models("cudaDeviceGetStreamPriorityRange")
@@ -316,7 +383,7 @@ def _copy(c: Call) -> None:
 @_models(r"cudaMemcpyToSymbol(Async)?")
 def _copy_to_symbol(c: Call) -> None:
     machine, to, source = c.machine, first(c[0]), first(c[1])
-    c.effect("outside")
+    c.effect("symbol")
     why = f"{machine.source.place(c.site)} copies to it"
     if not isinstance(to, Pointer):
         is_whole = isinstance(source, Pointer) and not isinstance(first(machine.read(machine.pointee(source))), Array)
@@ -408,6 +475,18 @@ def _product(c: Call) -> None:
         effect.sums[Cell("", CType("__nv_bfloat16" if "FAST_16BF" in words else "__half"))] = 2
 
 
+@_models("MPI_Bcast")
+def _broadcast(c: Call) -> None:
+    """A variable gets the root's value."""
+    cell = pointer.target if isinstance(pointer := c[0], Pointer) else None
+    held = cell.value if isinstance(cell, Cell) and c.word(4) == "MPI_COMM_WORLD" else None
+    if isinstance(held, Number) and all(each.kind != "counter" for each in terms.origins(held)):
+        c.effect("outside")
+        c.give(0, terms.substitute(held, {WORLD_RANK: c.number(3)}))
+    else:
+        _other(c)
+
+
 @_models("MPI_Barrier")
 def _barrier(c: Call) -> None:
     c.effect("barrier")
@@ -449,11 +528,23 @@ def _other(c: Call) -> Value:
             machine.forget(value, f"{c.name}() sets it")
     if re.match(r"cuda|nccl|cublas|MPI_", c.name):
         return 0
+    for index, place in enumerate(c.places):
+        for cell, _ in place if _may_set(c, index) else ():
+            if isinstance(cell, Cell) and not cell.type.const:
+                machine.forget(Pointer(cell, cell.type), f"{c.name}() sets it")
     return Symbol(
         sources=c.values,
         real=c.name in ("atof", "stof", "stod", "strtod", "strtof") or any(map(terms.is_real, c.values)),
         why=f"it comes from {c.name}()",
     )
+
+
+def _may_set(c: Call, index: int) -> bool:
+    """Whether an argument is passed by reference. Without a prototype, the function's name has to tell."""
+    taken = [each.parameters[index:] for each in c.machine.declared.routines.get(c.name, ())]
+    if not taken:
+        return bool(_SETTER.search(c.name))
+    return any(re.fullmatch(r"(?!.*\bconst\b).*&.*", rest[0].text) for rest in taken if rest)
 
 
 def _is_text(pointer: Value) -> bool:

@@ -14,6 +14,7 @@ from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Routi
 from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol, Term
 from cuco_ray.frontends.cuda.interpreter.values import (
     HANDLES,
+    OWN,
     Array,
     Buffer,
     Cell,
@@ -32,7 +33,8 @@ from cuco_ray.frontends.cuda.syntax import Syntax
 MAX_SPENT = 600_000
 
 # MPI's, which need not be those of the step's communicator.
-WORLD_RANK, WORLD_RANKS = Symbol("unknown", "world_rank", 0), Symbol("unknown", "world_ranks", 2)
+WORLD_RANK = Symbol("unknown", "world_rank", 0, why="it depends on MPI's rank, not the communicator's")
+WORLD_RANKS = Symbol("unknown", "world_ranks", 2, why="it depends on MPI's rank count, not the communicator's")
 
 EffectKind = Literal[
     "nccl",  # moves data between ranks
@@ -48,6 +50,10 @@ EffectKind = Literal[
     "sync",  # of the host
     "clock",
     "barrier",  # of MPI
+    "device",  # the host turns to a GPU
+    "managed",  # the host uses the device's memory as its own
+    "symbol",  # a copy to a variable in device memory
+    "across",  # one GPU's turn of a loop uses what is another's
     "set_up",  # allocates, or makes a handle
     "setting",  # of a kernel or a handle
     "constant",  # a value that the compiler must know
@@ -111,6 +117,7 @@ class Visit:
     children: list["Visit"] = field(default_factory=list)
     counter: Symbol | None = None  # of a loop that was not unrolled
     is_loop: bool = False
+    is_over_devices: bool = False  # a loop that ran only the turn of WORLD_RANK
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,8 @@ class Given:
     """What a run is told beforehand."""
 
     ranks: int | None = None  # with it, loops over the ranks unroll
+    is_group: bool = False  # the communicator has only some of MPI's ranks
+    devices: frozenset[str] = frozenset()  # the repr of how many GPUs the one process drives, if it drives them all
     step: tuple[Syntax, ...] = ()  # a function's body, or statements in a row
     doubts: Mapping[str, str] = field(default_factory=dict)  # variables that `step` must take as unknown, and why
 
@@ -127,14 +136,19 @@ class State:
         self.declared, self.source, self.given, ranks = declared, declared.source, given, given.ranks
         self._step_began: int | None = None
         self.ranks: Number = ranks or terms.RANKS
-        self.world_ranks: Number = ranks or WORLD_RANKS
+        self.world_ranks: Number = ranks if ranks and not given.is_group else WORLD_RANKS
         self.guards: tuple[Term, ...] = ()
         self.touches: list[Touch] = []
         self.effects: list[Effect] = []
         self.exits: list[tuple[Term, ...]] = []  # the conditions under which the program gives up
+        self.statics: set[Symbol] = set()  # what a function's static variables hold when it is called
+        self.sizes: dict[tuple[str, int], Symbol] = {}
+        self.devices: set[str] = set()  # as in Given
+        self.device_count: Number | None = None  # within a loop over the GPUs
         self.clock = 0
         self.spent = 0  # loads and stores, those that were undone included
         self.allowed = MAX_SPENT
+        self.is_naming = True  # false in a function that computes a number, whose variables are no names for sizes
         self.is_rehearsal = False  # the statements run only to see which variables they change
         self.visit: Visit
         self.launch: Effect | None = None  # whose kernel is being followed
@@ -253,29 +267,37 @@ class State:
             array.cells[index] = Cell(f"{array.name}_{index}", array.element, value, rest.born, rest.guards)
         return array.cells[index]
 
+    def own_element(self, array: Array) -> Cell | None:
+        """This GPU's, unless the array is a table that was filled in some other way."""
+        if OWN not in array.cells:
+            if isinstance(array.rest.value, Term) or any(cell.value not in (None, 0) for cell in array.cells.values()):
+                return None
+            array.cells.clear()
+            self.element(array, OWN).name = array.name
+            array.rest.value = None
+        return array.cells[OWN]
+
     def forget(self, value: Value, why: str, depth: int = 0) -> None:
         """Code that cannot be followed may have written the numbers that `value` leads to in the host's memory."""
         cells: list[Cell] = []
+        elements: list[Cell] = []
         for each, _ in alternatives(value):
             target = each.target if isinstance(each, Pointer) and not each.element.const else each
             if isinstance(target, Buffer):
                 target = target.on_host
             if isinstance(target, Array):
-                cells += [*target.cells.values(), target.rest]
-            cells += (
-                [target]
-                if isinstance(target, Cell)
-                else [*target.fields.values()]
-                if isinstance(target, Struct)
-                else []
-            )
-            if isinstance(target, Struct):
+                elements += [*target.cells.values(), target.rest]
+            elif isinstance(target, Cell):
+                cells.append(target)
+            elif isinstance(target, Struct):
+                cells += target.fields.values()
                 target.zeroed, target.is_foreign = False, True
-        for cell in cells:
+        for cell in cells + elements:
             if isinstance(cell.value, Struct | Array):
                 self.forget(cell.value if depth < 4 else None, why, depth + 1)
             elif cell.type.form == "plain" and cell.type.name not in HANDLES and not self.is_struct(cell.type):
-                self.store(cell, Symbol(value=terms.estimate(cell.value), real=cell.type.is_real, why=why))
+                name = cell.name if cell in cells and self.is_naming and not self.launch else ""  # as a dimension
+                self.store(cell, Symbol("unknown", name, terms.estimate(cell.value), real=cell.type.is_real, why=why))
 
 
 def narrowed(value: Value, guards: tuple[Term, ...]) -> Value:

@@ -1,5 +1,6 @@
 """Declarations, branches and loops."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number
 from cuco_ray.frontends.cuda.interpreter.expressions import MAX_LISTED, Expressions
-from cuco_ray.frontends.cuda.interpreter.state import MAX_SPENT, Exhausted, narrowed
+from cuco_ray.frontends.cuda.interpreter.state import MAX_SPENT, WORLD_RANK, Exhausted, narrowed
 from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol, Term
 from cuco_ray.frontends.cuda.interpreter.values import (
     Array,
@@ -24,6 +25,8 @@ from cuco_ray.frontends.cuda.interpreter.values import (
 from cuco_ray.frontends.cuda.syntax import Syntax, parse_arguments
 
 RESULT = "return"  # the name of a function's result in its scope
+
+_FROM_ZERO = re.compile(r"\b(\w+)\s*=\s*0\s*;\s*\1\s*(<|!=)[^;]*;\s*(\+\+\s*\1|\1\s*\+\+)\s*\)")
 
 Jumps = dict[str, Number]  # return, break or continue: the condition under which a statement ends so
 
@@ -107,6 +110,10 @@ class Statements(Expressions):
             c_type = pointer.type if isinstance(pointer, Struct) else pointer.element.wrapped("pointer")
         elif not c_type.name and not c_type.inner and isinstance(value, Number):
             c_type = replace(c_type, name="float" if terms.is_real(value) else "long")
+        if isinstance(value, Number | None) and c_type.is_number and _changes_between_calls(declaration, name):
+            why = f"{name} is static, and changes from call to call ({self.source.place(declaration)})"
+            value = Symbol("unknown", name, terms.estimate(value) or 0, real=c_type.is_real, why=why)
+            self.statics.add(value)
         scope.names[name] = cell = self.cell(name, c_type)
         cell.value = self.named(value, cell)
         return cell
@@ -179,8 +186,10 @@ class Statements(Expressions):
     def _loop(self, syntax: Syntax, scope: Scope) -> Jumps:
         """Unrolled while its condition is decided. What is left of it runs once, for any turn."""
         self.execute(syntax.get("initializer"), scope)
-        test, strides, begin = self._parts(syntax, scope)
         is_written = not self.launch and not self.source.is_from_macro(syntax)
+        if is_written and self.given.devices and self.device_count is None and self._over_devices(syntax, scope):
+            return {}
+        test, strides, begin = self._parts(syntax, scope)
         self.visit.is_loop |= is_written
 
         def turn() -> Jumps:
@@ -208,6 +217,48 @@ class Statements(Expressions):
                     self.store(cell, self.combine("+", self.load(cell), 1))
         return {"return": jumps["return"]} if "return" in jumps else {}
 
+    def _over_devices(self, loop: Syntax, scope: Scope) -> bool:
+        """If it is a loop over the GPUs of the process, runs it as each rank would: for its own GPU alone."""
+        test, body, declarator = loop.get("condition"), loop.get("body"), loop.get("declarator")
+        if declarator and isinstance(over := first(self.value(loop.get("right"), scope)), Array):
+            count = as_number(self.load(over.length))
+            if repr(count) not in self.given.devices or over.element.is_number:
+                return False
+            self._take_element(declarator, self.combine("+", over, WORLD_RANK), scope)
+        elif test and body and (counted := _FROM_ZERO.search(loop.code[loop.start : body.start])):
+            count = self.number(test.get("right"), scope)
+            if repr(count) not in self.given.devices or not self._picks_device(body, counted[1], scope):
+                return False
+            self.write(self.place(test.get("left"), scope), WORLD_RANK, naming=False)
+        else:
+            return False
+        self.visit.is_over_devices, self.device_count, mark = True, count, self._mark()
+        self.execute(body, scope)
+        touches = self.touches[mark[0] :]
+        read_first = {touch.cell: not touch.is_store for touch in reversed(touches)}
+        outer = [*self.globals.values(), *(scope.this.fields.values() if scope.this else ())]
+        changed = dict.fromkeys(touch.cell for touch in touches if touch.is_store and read_first[touch.cell])
+        if carried := [cell for cell in changed if scope.find(cell.name) is cell or cell in outer]:
+            self._undo(mark)
+            for cell in carried:
+                self.effect("across", cell.name, loop)
+                self.forget(Pointer(cell, cell.type), f"it changes in the loop at {self.source.place(loop)}")
+            self.execute(body, scope)
+        self.device_count = None
+        return True
+
+    def _picks_device(self, body: Syntax, index: str, scope: Scope) -> bool:
+        """Whether the index chooses a GPU or something of one. A loop that only fills in numbers is no such loop."""
+        for part in body.descendants():
+            callee, array = part.get("function"), part.get("argument") if part.get("indices") else None
+            if re.search(rf"\b{index}\b", part.text) and callee and self.declared.uses_device(callee.name):
+                return True
+            if array and part.text.replace(" ", "").endswith(f"[{index}]"):
+                held = scope.find(array.name)
+                if not (isinstance(held, Cell) and held.type.element.is_number):
+                    return True
+        return False
+
     def _is_long(self, loop: Syntax, scope: Scope) -> bool:
         condition = loop.get("condition")
         if condition and condition.children and condition.kind in ("condition_clause", "parenthesized_expression"):
@@ -226,9 +277,7 @@ class Statements(Expressions):
             length = as_number(self.load(over.length)) if isinstance(over, Array) else terms.unknown()
 
             def begin() -> None:
-                place = self.pointee(self.combine("+", over, self.load(index)))
-                cell = self.referred(place) if declarator.kind == "reference_declarator" else None
-                scope.names[declarator.name] = cell or self.cell(declarator.name, CType(), self.read(place))
+                self._take_element(declarator, self.combine("+", over, self.load(index)), scope)
 
             return lambda: terms.apply("<", as_number(self.load(index)), length), lambda: [(index, 1)], begin
 
@@ -245,6 +294,11 @@ class Statements(Expressions):
             return found
 
         return lambda: terms.truth(self._condition(loop.get("condition"), scope)), strides, lambda: None
+
+    def _take_element(self, declarator: Syntax, address: Value, scope: Scope) -> None:
+        place = self.pointee(address)
+        cell = self.referred(place) if declarator.kind == "reference_declarator" else None
+        scope.names[declarator.name] = cell or self.cell(declarator.name, CType(), self.read(place))
 
     def _any_turn(
         self,
@@ -326,6 +380,14 @@ class Statements(Expressions):
                 touch.cell.value = touch.old
         for record, length in zip(self._records(), mark, strict=True):
             del record[length:]
+
+
+def _changes_between_calls(declaration: Syntax, name: str) -> bool:
+    block = declaration.parent if re.match(r"(static|thread_local)\b(?! __shared__)", declaration.text) else None
+    if not block or (block.parent and block.parent.name == "main"):
+        return False
+    changed = rf"\b{name}\s*([-+*/|&^]?=(?!=)|\+\+|--)|(\+\+|--)\s*{name}\b"
+    return bool(re.search(changed, block.code[declaration.end : block.end]))
 
 
 def _either(condition: Number, a: Number, b: Number) -> Number:

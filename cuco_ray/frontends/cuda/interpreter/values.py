@@ -13,6 +13,8 @@ from cuco_ray.workloads.c_types import dtype_of
 
 MAX_ALTERNATIVES = 48  # of a Choice; with more it becomes an unknown
 
+OWN = -1  # in an array with an element for each GPU of the process, the index of this rank's
+
 HANDLES = {"cudaStream_t": "stream", "cudaEvent_t": "event", "ncclComm_t": "comm", "cublasHandle_t": "blas"}
 HANDLES |= {"cublasLtHandle_t": "blas_lt"}
 
@@ -84,7 +86,6 @@ class Cell:
     value: "Value" = None
     born: int = -1  # by the interpreter's clock
     guards: tuple[Term, ...] = ()  # the conditions under which it was made
-    definition: Syntax | None = None  # the declarator of a global
 
 
 @dataclass(eq=False)
@@ -174,6 +175,7 @@ class Callee:
 
     syntax: Syntax
     scope: Scope
+    time: int = field(default=0, compare=False)  # when a lambda was made, as a place among the touches
 
 
 Value = Number | Pointer | Struct | Array | Handle | Choice | Callee | None  # None: never set

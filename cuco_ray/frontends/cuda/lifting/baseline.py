@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from cuco_ray.frontends.cuda.interpreter import terms
-from cuco_ray.frontends.cuda.interpreter.conversions import as_number
+from cuco_ray.frontends.cuda.interpreter.conversions import DEVICE_VECTOR, as_number
 from cuco_ray.frontends.cuda.interpreter.interpreter import Interpreter
 from cuco_ray.frontends.cuda.interpreter.state import WORK
 from cuco_ray.frontends.cuda.interpreter.terms import RANK, RANKS, Number, Symbol, Term
@@ -28,9 +28,18 @@ from cuco_ray.frontends.cuda.lifting.entry import Entry, Slot
 from cuco_ray.frontends.cuda.lifting.pruning import Pruner, edited
 from cuco_ray.frontends.cuda.lifting.reading import built_with
 from cuco_ray.frontends.cuda.lifting.sizes import dtype_of
-from cuco_ray.frontends.cuda.lifting.symbols import RANK_NAME, Symbols
+from cuco_ray.frontends.cuda.lifting.symbols import RANK_NAME, RunAgain, Symbols
 from cuco_ray.frontends.cuda.lifting.tensors import Tensor
-from cuco_ray.frontends.cuda.lifting.trimming import STREAM, WAIT, Edit, Trimmed, Unliftable, handles, whole_lines
+from cuco_ray.frontends.cuda.lifting.trimming import (
+    DEVICE,
+    STREAM,
+    WAIT,
+    Edit,
+    Trimmed,
+    Unliftable,
+    handles,
+    whole_lines,
+)
 from cuco_ray.frontends.cuda.syntax import Syntax
 from cuco_ray.model import dtypes
 from cuco_ray.model.source import code_only
@@ -42,6 +51,13 @@ _PEERS = {
     "prev|left|top|up|src|source|from": "(@.rank + @.ranks - 1) % @.ranks",
     "peer|partner|other": "@.rank ^ 1",
     "root|offset|start|first": "0",
+}
+_MPI = {  # what stands in for each
+    "MPI_Abort": "(comm, code) (exit(code), 0)",
+    "MPI_Finalize": "() 0",
+    "MPI_Comm_rank": "(comm, rank) (*(rank) = -1, 0)",
+    **dict.fromkeys(("MPI_Comm", "MPI_Request", "MPI_Status", "MPI_Datatype"), " int"),
+    **dict.fromkeys(("MPI_COMM_WORLD", "MPI_COMM_NULL", "MPI_REQUEST_NULL", "MPI_SUCCESS"), " 0"),
 }
 _TAKEN = ("Kernel", "Directive", "lerp")  # by the contract, the fast path and C++20
 
@@ -91,23 +107,23 @@ class Baseline:
         if call and call.routine:
             template = f"<{', '.join(map(self._line, entry.template))}>" if entry.template else ""
             name = call.routine.name if entry.receiver else f"{call.routine.namespace}{call.routine.name}"
-            name = "::step" if name == "step" else name
+            name = "::step" if name == "step" and not entry.receiver else name
             arguments = "".join(f"\n    {self._line(slot)}," for slot in entry.arguments).removesuffix(",")
             work = f"{entry.receiver}{name}{template}({arguments});"
         else:
-            work = self._lifted.replace(STREAM, f"{self._ctx}.stream")
+            work = self._without_thrust(self._lifted.replace(STREAM, f"{self._ctx}.stream"))
             if any(_leaves(part.syntax) for part in self._step.parts):
                 work = f"do {{\n{textwrap.indent(work, '  ')}\n}} while (false);"
-        body = "\n".join([*statements, *[""] * bool(statements and not call), work])
+        body = "\n".join([*statements, *[""] * bool(statements and not call), work]).replace(DEVICE, self._names[RANK])
 
         edits = self._step.edits() | self._edits_of_globals()
         initializers = self._initializers()
         settings = self._settings(pruner)
-        pruner.reach("\n".join([body, *settings, self._lifted]), edits, entry.classes)
+        pruner.reach("\n".join([body, *settings, self._lifted if call else ""]), edits, entry.classes)
         local = {slot.cell.name for slot in entry.statements if slot.cell.name in source.sizes}
         code = pruner.text(edits | initializers | self._opened(), local)
         code, body = _renamed(code, body, set(self._machine.declared.routines) | set(self._machine.declared.qualified))
-        self._refuse_mpi(code, body)
+        self._refuse_missing(code, body)
         scratch = [tensor for tensor in self._tensors.values() if tensor.is_scratch]
         return {
             "ctx": self._ctx,
@@ -116,7 +132,9 @@ class Baseline:
             "words": set(re.findall(r"\w+", code_only(code + body))),
             "stream": STREAM,
             "wait": WAIT,
-            "undecided": {macro: file for macro in pruner.undecided() if (file := built_with(source, macro))},
+            "mpi": _MPI,
+            "device": DEVICE,
+            "questions": self._questions(pruner),
             "scratch": [
                 (tensor, self._cpp(terms.apply("*", tensor.count, dtypes.ITEM_SIZES[dtype_of(tensor.buffer)])))
                 for tensor in scratch
@@ -126,6 +144,27 @@ class Baseline:
             "types": {kind: name for name, kind in HANDLES.items()},
             "settings": settings,
         }
+
+    def _without_thrust(self, text: str) -> str:
+        """Each device_vector has become a pointer and a size."""
+        for name in (slot.cell.name for slot in self._entry.statements if slot.cell.type.name == DEVICE_VECTOR):
+            cast = rf"(thrust::)?raw_pointer_cast\(\s*({name}\.data\(\)|&{name}\[0\])\s*\)"
+            text = re.sub(rf"{cast}|\b{name}\.data\(\)\.get\(\)", name, text)
+            text = re.sub(rf"\b{name}\.size\(\)", f"{name}_size", text)
+        return text
+
+    def _questions(self, pruner: Pruner) -> dict[str, str]:
+        questions = dict(self._entry.questions)
+        for macro in pruner.undecided():
+            if file := built_with(self._machine.source, macro):
+                cure = f"if so, run init again with -D {macro}"
+                questions[macro] = f"it is taken as undefined here, but {file} may define it; {cure}"
+        for tensor in (tensor for tensor in self._tensors.values() if tensor.holds_indices):
+            questions[tensor.name] = (
+                "it holds indices, so give it `range: [lowest, highest]` in workload.yaml; "
+                "if they depend on a dimension, draw them in make_inputs of a reference.py"
+            )
+        return questions
 
     def _line(self, slot: Slot) -> str:
         if slot.value is None:
@@ -156,13 +195,10 @@ class Baseline:
                 return '""', ""
             raise Unliftable(f"The step uses the pointer {slot.cell.name}, and it is not clear what that points to.")
         if self._symbols.is_open(number) or len(self._cpp(number)) > 2000:
-            reasons = (
-                symbol.why
-                for symbol in sorted(terms.symbols_of(number), key=lambda each: (each is not number, each.why))
-            )
-            return self._placeholder(slot, number, c_type), next(
-                filter(None, reasons), "only the running program knows it"
-            )
+            told = (each for each in terms.symbols_of(number) if each.why)
+            reasons = sorted((not terms.origins(each) & self._symbols.turns, each.why) for each in told)
+            why = reasons[0][1] if reasons else "only the running program knows it"
+            return self._placeholder(slot, number, c_type), why
         return self._literal(number, c_type), doubt
 
     def _placeholder(self, slot: Slot, number: Number, c_type: CType) -> str:
@@ -268,13 +304,18 @@ class Baseline:
     def _initializers(self) -> set[Edit]:
         """A variable in device memory starts with what the program copies to it."""
         edits, source = set(), self._machine.source
-        for name, slots in itertools.groupby(self._entry.initializers, key=lambda slot: slot.form):
+        for key, slots in itertools.groupby(self._entry.initializers, key=lambda slot: slot.form):
             values = ", ".join(self._line(replace(slot, form="@")) for slot in slots)
-            declarator = self._machine.declared.globals[name].declarator
+            declarator = self._machine.declared.globals[key].declarator
             assert declarator
+            if self._names[RANKS] in values:
+                raise RunAgain(ranks=2)
+            if f"{self._ctx}." in values:
+                problem = f"{declarator.name} ({source.place(declarator)}) holds an address or depends on the rank."
+                raise Unliftable(problem, "Pass its value to the kernels as an argument")
             bare = declarator.get("declarator") if declarator.kind == "init_declarator" else declarator
             assert bare
-            braced = f"{{{values}}}" if bare.kind == "array_declarator" else values
+            braced = values if self._machine.globals[key].type.is_number else f"{{{values}}}"
             edits.add((source.covering(bare)[1], source.covering(declarator)[1], f" = {braced}"))
         return edits
 
@@ -288,12 +329,19 @@ class Baseline:
                 }
                 start = source.covering(record.syntax)[0]
                 edits |= {(start, start + len("class"), "struct")} if record.syntax.kind == "class_specifier" else set()
+            for field in record.fields.values():  # a reference becomes a copy, and none is const
+                inward = field.declarator.inward() if field.declarator else ()
+                *_, outermost = field.declaration, *(part for part in inward if part.kind == "pointer_declarator")
+                edits |= {(*source.covering(part), "") for part in outermost.children if part.text == "const"}
+                if field.declarator and field.is_reference:
+                    edits.add((start := source.covering(field.declarator)[0], start + 1, " "))
         return edits
 
-    def _refuse_mpi(self, *texts: str) -> None:
-        for found in re.finditer(r"\bMPI_(?!Abort|Finalize|COMM_WORLD)\w+", code_only("\n".join(texts))):
+    def _refuse_missing(self, *texts: str) -> None:
+        missing = rf"\b(?!({'|'.join(_MPI)})\b)MPI_\w+|\b{DEVICE_VECTOR}\b(?!\.h)"
+        for found in re.finditer(missing, code_only("\n".join(texts))):
             where = self._machine.source.where(code_only(self._machine.source.text).find(found[0]))
-            raise Unliftable(f"The step needs code that uses {found[0]} (see {where}), and a workload has no MPI.")
+            raise Unliftable(f"The step needs code that uses {found[0]} (see {where}), which a workload lacks.")
 
 
 def _leaves(syntax: Syntax) -> bool:

@@ -2,16 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from cuco_ray.frontends.cuda.interpreter import terms
-from cuco_ray.frontends.cuda.interpreter.conversions import as_number, template_name
+from cuco_ray.frontends.cuda.interpreter.conversions import DEVICE_VECTOR, as_number, template_name
 from cuco_ray.frontends.cuda.interpreter.interpreter import Interpreter
-from cuco_ray.frontends.cuda.interpreter.state import Touch, Visit, narrowed
+from cuco_ray.frontends.cuda.interpreter.state import WORK, WORLD_RANKS, Touch, Visit, narrowed
 from cuco_ray.frontends.cuda.interpreter.statements import RESULT
 from cuco_ray.frontends.cuda.interpreter.terms import Number
 from cuco_ray.frontends.cuda.interpreter.values import (
+    OWN,
     Array,
     Buffer,
     Callee,
@@ -23,7 +24,12 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     Value,
     first,
 )
-from cuco_ray.frontends.cuda.lifting.trimming import Trimmed, Unliftable
+from cuco_ray.frontends.cuda.lifting.pruning import edited
+from cuco_ray.frontends.cuda.lifting.trimming import DEVICE, Trimmed, Unliftable
+from cuco_ray.workloads.manifest import MAX_RANKS
+
+# A smart pointer frees what it holds, so it gets an object of its own.
+_SMART = {"unique_ptr": "{0}.reset(new {1}(std::move(*@)));", "shared_ptr": "{0}.reset(@, [](auto*) {{}});"}
 
 
 @dataclass(eq=False)
@@ -53,20 +59,38 @@ class Entry:
         self.declared_dims: set[terms.Symbol] = set()  # that a file which keeps the kernel contract asks for
         self.tables: set[terms.Symbol] = set()  # each stands for all the elements of an array, which may differ
         self.receiver = ""
+        self.questions: dict[str, str] = {}  # for the user, about variables that stay as they are
 
         call, scope = step.selection.call, step.parts[0].scope
         outer = {name: found for name, found in _visible(scope).items() if name != RESULT}
+        for held in () if call else step.lambdas:  # it may have been written in another function
+            for name, found in _visible(held.scope).items():
+                if outer.get(name) not in self._values and name != RESULT:
+                    outer[name] = found
+                elif found in self._values and found is not outer[name]:
+                    where = machine.source.place(held.syntax)
+                    raise Unliftable(f"The lambda at {where} and its caller each use a {name}.", "Rename one")
         self._taken = {*outer, *machine.globals, *machine.declared.routines, "ctx"}
         variables = {name: cell for name, cell in outer.items() if isinstance(cell, Cell) and cell in self._values}
-        shared = [cell for cell in machine.globals.values() if cell in self._values or cell.name in fixed]
-        self._paths |= {cell: self._global_name(cell) for cell in machine.globals.values()}
+        shared = {key: cell for key, cell in machine.globals.items() if cell in self._values or cell.name in fixed}
+        for key, cell in machine.globals.items():
+            self._paths[cell] = (each.namespace if (each := machine.declared.globals.get(key)) else "") + cell.name
         if call:
             self._add_call(call)
         else:
             self._add_variables(outer, variables)
-        for cell in shared:
-            self._add_global(cell, is_fixed=cell.name in fixed)
+        for key, cell in shared.items():
+            self._add_global(key, cell, is_fixed=cell.name in fixed)
         self._compare(step.repetitions)
+        self._ask_about_statics()
+
+    def _ask_about_statics(self) -> None:
+        given = frozenset().union(*(terms.origins(slot.value) for slot in self.slots))
+        for effect in (effect for effect in self._step.effects if effect.kind in WORK):
+            offsets = (access.offset for access in effect.accesses)
+            used = effect.symbols.union(*map(terms.origins, (*effect.guards, *effect.arguments.values(), *offsets)))
+            for each in (used & self._machine.statics) - given:
+                self.questions[each.name] = f"{each.why}; a step must be the same each time, so make it a constant"
 
     @property
     def slots(self) -> list[Slot]:
@@ -105,7 +129,8 @@ class Entry:
 
     def _add_variables(self, visible: dict[str, Cell | CType], variables: dict[str, Cell]) -> None:
         source, scope = self._machine.source, self._step.parts[0].scope
-        text = "".join(source.expanded[part.syntax.start : part.syntax.end] for part in self._step.parts)
+        code = [part.syntax for part in self._step.parts] + [held.syntax for held in self._step.lambdas]
+        text = " ".join(source.expanded[each.start : each.end] for each in code)
         words = set(re.findall(r"\w+", text))
         for name, found in visible.items():
             if name in words and isinstance(found, CType) and not any(name == p.syntax.name for p in self._step.parts):
@@ -124,16 +149,25 @@ class Entry:
             if isinstance(held := self._value(cell), Callee):
                 continue
             self._declare(cell, name)
+            if cell.type.name == DEVICE_VECTOR and isinstance(held, Pointer) and isinstance(held.target, Buffer):
+                count = terms.apply("/", as_number(held.target.size), self._machine.size_of(held.element))
+                self.statements.append(Slot(f"size_t {name}_size = @;", Cell(f"{name}_size", CType("size_t")), count))
         for name, cell in order:
             if isinstance(held := self._value(cell), Callee):
-                self._say(f"auto {name} = {source.text[slice(*source.covering(held.syntax))]};")
+                self._say(f"auto {name} = {edited(source.text, source.covering(held.syntax), self._step.edits())};")
+                self._doubt_copies(held)
 
-    def _global_name(self, cell: Cell) -> str:
-        variable = self._machine.declared.globals.get(cell.name)
-        return f"{variable.namespace if variable else ''}{cell.name}"
+    def _doubt_copies(self, held: Callee) -> None:
+        """A lambda that is made anew would copy later values than the program's did."""
+        captures = found.text if (found := held.syntax.get("captures")) else ""
+        since = self._machine.touches[held.time : self._step.parts[0].touches.start]
+        changed = {touch.cell for touch in since if touch.is_store}
+        for slot in self.statements:
+            if slot.cell in changed and re.search(rf"[\[,] *(=|{slot.cell.name}\b)", captures):
+                slot.conflict = f"the lambda at {self._machine.source.place(held.syntax)} copied an earlier value"
 
-    def _add_global(self, cell: Cell, *, is_fixed: bool) -> None:
-        variable, value = self._machine.declared.globals.get(cell.name), self._value(cell)
+    def _add_global(self, key: str, cell: Cell, *, is_fixed: bool) -> None:
+        variable, value = self._machine.declared.globals.get(key), self._value(cell)
         if (
             variable is None
             or cell.type.const
@@ -145,22 +179,40 @@ class Entry:
                 self.pinned.update(*map(terms.symbols_of, inner))
             elif not self._step.selection.call and terms.symbols_of(value):
                 self.statements.insert(0, self._slot(f"{cell.type} {cell.name} = @;", cell))
-        elif variable.specifiers & {"__device__", "__constant__"}:
-            self._add_initializer(cell, value)
+        elif variable.specifiers & {"__device__", "__constant__", "__managed__"}:
+            self._add_initializer(key, cell)
         elif cell in self._values:
             self.globals.append(cell.name)
             self._fill(cell, self._paths[cell])
 
-    def _add_initializer(self, cell: Cell, value: Value) -> None:
-        cells = [cell]
-        if isinstance(value, Array):
-            length = value.length.value if isinstance(value.length.value, int) else 0
-            cells = [self._machine.element(value, index) for index in range(length)] if length <= 256 else [value.rest]
-        changed = {touch.cell for touch in self._machine.touches[: self._step.parts[0].touches.start] if touch.is_store}
+    def _add_initializer(self, key: str, cell: Cell) -> None:
+        machine, cells = self._machine, list(self._leaves(cell))
+        whole = {cell, *cells, *([value.rest] if isinstance(value := self._value(cell), Array) else [])}
+        before = machine.touches[: self._step.parts[0].touches.start]
         is_unknown = any(symbol.kind == "unknown" for each in cells for symbol in terms.symbols_of(self._value(each)))
-        if changed.intersection(cells) or is_unknown or (isinstance(value, Array) and value.rest in changed):
-            self.initializers += [Slot(cell.name, each, self._value(each)) for each in cells]
-            self.pinned.update(*(terms.symbols_of(self._value(each)) for each in cells))
+        if is_unknown or any(touch.is_store and touch.cell in whole for touch in before):
+            values = [self._value(each) or 0 for each in cells]
+            self.initializers += [Slot(key, each, value) for each, value in zip(cells, values, strict=True)]
+            self.pinned.update(*map(terms.symbols_of, values))
+        if any(touch.is_store and touch.cell in whole for touch in self._step.touches):
+            self.questions[cell.name] = (
+                "the step writes this device variable, and nothing checks it; "
+                "if it is a result, give the kernel a buffer from cudaMalloc instead, and run init again"
+            )
+
+    def _leaves(self, cell: Cell) -> Iterator[Cell]:
+        """Its numbers, in the order of a braced list."""
+        machine, value = self._machine, first(self._value(cell))
+        if isinstance(value, Struct):
+            inner = [machine.field(value, name) for name in machine.declared.fields(value.type.name) or "xyz"]
+        elif isinstance(value, Array):
+            length = int(terms.estimate(value.length.value) or 0)
+            inner = [machine.element(value, index) for index in range(length)] if length <= 256 else [value.rest]
+        else:
+            inner = []
+            yield cell
+        for each in inner:
+            yield from self._leaves(each)
 
     def _say(self, text: str) -> None:
         self.statements.append(Slot(text, Cell("", CType()), None))
@@ -182,7 +234,9 @@ class Entry:
     def _declare(self, cell: Cell, name: str) -> None:
         value, c_type = first(self._value(cell)), cell.type.variable()
         if isinstance(value, Array):
+            is_per_rank = OWN in value.cells or terms.symbols_of(value.length.value) & {WORLD_RANKS, terms.RANKS}
             length = terms.estimate(value.length.value)
+            length = max(length or 0, MAX_RANKS) if is_per_rank and terms.symbols_of(value.length.value) else length
             is_fixed = c_type.form == "array" and isinstance(value.length.value, int)
             self._paths.setdefault(value, name if is_fixed or c_type.form == "array" else f"{name}.data()")
             self._say(
@@ -214,7 +268,7 @@ class Entry:
             for field in asked:
                 held = field.value.fields["data"].value if isinstance(field.value, Struct) else field.value
                 self.statements.append(Slot("", field, held))
-            self.classes.update(self._machine.declared.family(value.type.name))
+            self._add_class(value.type.name)
             for name, field in list(value.fields.items()):
                 if field in self._values:
                     self._fill(field, f"{path}.{name}")
@@ -222,7 +276,18 @@ class Entry:
             self._paths.setdefault(value, f"{path}.data()" if cell.type.form == "vector" else path)
             self._fill_array(value, path, is_vector=cell.type.form == "vector")
         elif cell in self._read and value is not None:
-            self.statements.append(self._slot(f"{path} = @;", cell))
+            form = _SMART.get(cell.type.name, "{0} = @;") if isinstance(value, Pointer) else "{0} = @;"
+            self.statements.append(self._slot(form.format(path, cell.type.element), cell))
+
+    def _add_class(self, name: str) -> None:
+        """With the classes of its fields, where their constructors would need arguments or set something up."""
+        declared = self._machine.declared
+        self.classes.update(declared.family(name))
+        for inner in {word for field in declared.fields(name).values() for word in field.specifiers} - self.classes:
+            makers = declared.routines.get(inner, ()) if inner in declared.records else ()
+            is_hosts = makers and not any("__device__" in each.specifiers for each in makers)
+            if is_hosts and (declared.uses_device(inner) or all(each.parameters for each in makers)):
+                self._add_class(inner)
 
     def _fill_array(self, array: Array, path: str, *, is_vector: bool) -> None:
         used = {index: cell for index, cell in sorted(array.cells.items()) if cell in self._values}
@@ -239,7 +304,7 @@ class Entry:
             self.tables |= terms.symbols_of(self._value(array.rest))
             self.statements.append(self._slot(f"for (auto& each : {path}) each = @;", array.rest))
         for index, cell in used.items():
-            self._fill(cell, f"{path}[{index}]")
+            self._fill(cell, f"{path}[{DEVICE if index == OWN else index}]")
 
     def _slot(self, form: str, cell: Cell) -> Slot:
         value = self._value(cell)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from cuco_ray.frontends.cuda.interpreter.interpreter import Interpreter
 from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANKS, Exhausted, Given
 from cuco_ray.frontends.cuda.interpreter.values import Buffer, Cell, CType, Handle, Pointer, Struct, alternatives
 from cuco_ray.frontends.cuda.lifting.baseline import Baseline, step_text
-from cuco_ray.frontends.cuda.lifting.entry import Entry
+from cuco_ray.frontends.cuda.lifting.entry import Entry, Slot
 from cuco_ray.frontends.cuda.lifting.footprints import Footprints
 from cuco_ray.frontends.cuda.lifting.pruning import Pruner
 from cuco_ray.frontends.cuda.lifting.reading import read_program
@@ -22,7 +23,7 @@ from cuco_ray.frontends.cuda.lifting.selection import Selection, Selector
 from cuco_ray.frontends.cuda.lifting.sizes import Sizes
 from cuco_ray.frontends.cuda.lifting.symbols import RunAgain, Symbols
 from cuco_ray.frontends.cuda.lifting.tensors import Tensor, Tensors
-from cuco_ray.frontends.cuda.lifting.trimming import Trimmed, Unliftable
+from cuco_ray.frontends.cuda.lifting.trimming import SAME_FOR_ALL, Trimmed, Unliftable
 from cuco_ray.frontends.cuda.operations import OPERATIONS
 from cuco_ray.reading.text import suggestion
 from cuco_ray.workloads import includes
@@ -61,7 +62,7 @@ def _lift(declared: Declarations, function: str | None, given: Given) -> tuple[d
     try:
         return _workload(machine, selector, selection, is_kernel=context is not None)
     except Unliftable as error:
-        problem = str(error)
+        problem, cure = str(error), error.cure
     path, here = declared.source.files[0], selection.call.routine if selection.call else None
     others = [name for name in selector.talkers() if not here or name != here.name][:12]
     part = selector.named(others[0]) if others and not (function or context) else None
@@ -72,10 +73,11 @@ def _lift(declared: Declarations, function: str | None, given: Given) -> tuple[d
             return files, [f"{where} {partial}", *notes]
     if given.ranks is None and any(_runs_over_ranks(loop.counter) for loop in selector.loops()):
         raise RunAgain(ranks=2)
-    cure = "Move its work into a function that takes device pointers, sizes, an ncclComm_t and a cudaStream_t"
-    if others:
+    if others and not cure:
         cure = f"Name one of {', '.join(others)} as the step, as in --from {path}:{others[0]}"
-    raise InputError(f"{path}: the step cannot be lifted. {problem} {cure}.")
+    cure = cure or "Move its work into a function that takes device pointers, sizes, an ncclComm_t and a cudaStream_t"
+    where = declared.source.place(selection.parts[0].syntax)
+    raise InputError(f"{path}: the step at {where} cannot be lifted. {problem} {cure}.")
 
 
 def _runs_over_ranks(counter: terms.Symbol | None) -> bool:
@@ -106,8 +108,15 @@ def _find(
             continue
         machine = Interpreter(declared, given)
         selector = Selector(machine, machine.run(root))
+        if not machine.devices <= given.devices:
+            raise RunAgain(devices=given.devices | machine.devices)
         if selection := selector.named(function) if function else selector.best():
             return machine, selector, selection, None
+    for routine in (each for each in talking if each.name != "main" and each.words & OPERATIONS.keys()):
+        raise InputError(
+            f"{path}: nothing is seen to call {routine.name}(), at {declared.source.place(routine.syntax)}. "
+            f"Name the step, as in --from {path}:{routine.name}."
+        )
     raise InputError(f"{path}: no host NCCL call moves data here. Name the file that calls, say, ncclAllReduce.")
 
 
@@ -137,7 +146,8 @@ def _workload(
     source, path = machine.source, machine.source.files[0]
     step = Trimmed(machine, selection, selector.repetitions(selection))
     pruner = Pruner(machine.declared)
-    pruner.reach(step_text(machine, step), step.edits())
+    lambdas = (source.text[slice(*source.covering(each.syntax))] for each in step.lambdas)
+    pruner.reach("\n".join([step_text(machine, step), *lambdas]), step.edits())
     entry = Entry(machine, step, pruner.fixed)
     # The user may answer otherwise, so nothing must be concluded from the branches that such a value takes.
     doubts = {slot.cell.name: slot.conflict for slot in entry.slots if slot.conflict and isinstance(slot.value, int)}
@@ -145,13 +155,10 @@ def _workload(
         raise RunAgain(step=tuple(part.syntax for part in selection.parts), doubts=doubts)
     symbols = Symbols(machine, step, entry)
 
-    names: dict[Buffer, str] = {}
-    for slot in entry.slots:
-        for pointer, _ in alternatives(symbols.settle(slot.value)[0]):
-            if isinstance(pointer, Pointer) and isinstance(buffer := pointer.target, Buffer) and buffer not in names:
-                name = buffer.name if is_kernel else (slot.cell.name or buffer.name).strip("_")[:56] or "data"
-                names[buffer] = name if name not in names.values() else f"{name}_{len(names)}"
+    names = _tensor_names(entry, symbols, is_kernel=is_kernel)
     for buffer in symbols.buffers():
+        if machine.given.devices and buffer.size is None:
+            raise Unliftable(f"It uses {buffer.name}, which is not seen to be this GPU's own.", SAME_FOR_ALL)
         if buffer.element.inner or (buffer not in names and not is_kernel):
             raise Unliftable(f"The step reaches {buffer.name} through a table of pointers, or a variable of its own.")
     sizes = Sizes(machine, symbols, names)
@@ -197,6 +204,21 @@ def _workload(
         notes.append(f"`run` and `export` wait for each TODO of baseline.cu: {', '.join(dict.fromkeys(unfilled))}.")
     notes += ["Check what is marked TODO in workload.yaml."] * ("TODO" in manifest)
     return files, [*notes, "There is no reference.py, so the baseline's outputs count as right."]
+
+
+def _tensor_names(entry: Entry, symbols: Symbols, *, is_kernel: bool) -> dict[Buffer, str]:
+    """After the variable that holds it. Fields of one name take their objects' names too."""
+    holders: dict[Buffer, Slot] = {}
+    for slot in entry.slots:
+        for pointer, _ in alternatives(symbols.settle(slot.value)[0]):
+            if isinstance(pointer, Pointer) and isinstance(pointer.target, Buffer):
+                holders.setdefault(pointer.target, slot)
+    counts, names = Counter(slot.cell.name for slot in holders.values()), dict[Buffer, str]()
+    for buffer, slot in holders.items():
+        path = "_".join(re.findall(r"[^\W_]+", slot.form)) if counts[slot.cell.name] > 1 and "." in slot.form else ""
+        name = buffer.name if is_kernel else (path or slot.cell.name or buffer.name).strip("_")[:56] or "data"
+        names[buffer] = name if name not in names.values() else f"{name}_{len(names)}"
+    return names
 
 
 def _where(machine: Interpreter, step: Trimmed) -> str:

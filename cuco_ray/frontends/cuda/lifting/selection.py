@@ -15,6 +15,7 @@ from cuco_ray.frontends.cuda.interpreter.state import WORK, WORLD_RANKS, Effect,
 from cuco_ray.frontends.cuda.interpreter.values import Handle, Pointer, alternatives, first
 
 _COMPUTE = ("launch", "library")
+_SET_UP = ("set_up", "outside", "symbol")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Selector:
     def talkers(self) -> list[str]:
         """The functions that call NCCL and might serve as a step. Those that compute come first, the latest first."""
         calls = [visit for visit in within(self._root) if visit.routine and self._effects(visit, "nccl")][::-1]
-        fit = [call for call in calls if not self._effects(call, "set_up", "outside")]
+        fit = [call for call in calls if not self._effects(call, *_SET_UP)]
         fit.sort(key=lambda call: not self.computes(Selection((call,))))
         return list(dict.fromkeys(call.routine.name for call in fit if call.routine and call.routine.name != "main"))
 
@@ -95,7 +96,7 @@ class Selector:
             yield replace(where, parts=(call,))
 
     def _is_driver(self, call: Visit) -> bool:
-        if (call.routine and call.routine.name == "main") or self._effects(call, "set_up", "outside"):
+        if (call.routine and call.routine.name == "main") or self._effects(call, *_SET_UP):
             return True
         inner = self._only_call(call.children)
         if inner and self._is_driver(inner):
@@ -121,7 +122,7 @@ class Selector:
                 inside is None
                 and not is_warm_up
                 and index not in clocks[:1] + clocks[-1:]
-                and not self._effects(part, "set_up", "outside", *moves)
+                and not self._effects(part, *_SET_UP, *moves)
             ):
                 run.append(part)
                 here = replace(where, is_timed=is_timed)
@@ -140,7 +141,7 @@ class Selector:
             return list(self._in_turn(turn, replace(where, is_repeated=True)))
         if call := self._only_call([part]):
             return list(self._in_function(call, where)) if self._is_driver(call) else None
-        drives = self._effects(part, "set_up", "outside", "clock") or any(map(self._repeats, self._statements(part)))
+        drives = self._effects(part, *_SET_UP, "clock") or any(map(self._repeats, self._statements(part)))
         return list(self._in_block(part.children, where)) if drives and part.children else None
 
     def _statements(self, visit: Visit) -> Iterator[Visit]:

@@ -67,6 +67,10 @@ class Sizes:
             tests = [self._symbols.resolve_sizes(guard) for guard in guards]
             if tests and self._is_steady(tests[-1]):
                 facts.append(terms.apply("!", terms.fold("&&", filter(self._is_steady, tests), 1)))
+        for access in self._symbols.accesses:  # a gather may fit its buffer only with few ranks
+            if access.buffer.size is not None and RANKS in terms.symbols_of(access.size):
+                fits = terms.apply("<=", terms.apply("+", access.offset, access.size), access.buffer.size)
+                facts.append(self._symbols.resolve(fits))
         return [fact for fact in dict.fromkeys(facts) if isinstance(fact, Term) and self._is_steady(fact)]
 
     def _rank_counts(self) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANK, WORLD_RANKS, A
 from cuco_ray.frontends.cuda.interpreter.terms import RANK, RANKS, Number, Symbol, Term
 from cuco_ray.frontends.cuda.interpreter.values import Buffer, Choice, Pointer, Value, alternatives, choose
 from cuco_ray.frontends.cuda.lifting.entry import Entry
-from cuco_ray.frontends.cuda.lifting.trimming import Trimmed, Unliftable, handles
+from cuco_ray.frontends.cuda.lifting.trimming import SAME_FOR_ALL, Trimmed, Unliftable, handles
 
 _GROUPS = "world|global|comm|mpi|nccl|process|proc|tp|dp|ep|mp|cp|sp|(tensor|data|model|expert)parallel"
 RANK_NAME = re.compile(rf"(my)?({_GROUPS})?(rank|pe)(id|idx)?|me|myid")
@@ -101,7 +101,11 @@ class Symbols:
             return choose(test, a, b), one or other or not leaned <= self._sizing
         chosen, is_doubtful = self.settle(sides[0 if test else 1])
         if isinstance(value, Choice):
-            return chosen, is_doubtful or (bool(leaned) and _may_be_null(value, frozenset()))
+            options = (test for test in leaned if not terms.origins(test) & self.turns)
+            is_option = any(each.kind == "unknown" for test in options for each in test.symbols)
+            targets = {each.target for each, _ in alternatives(value) if isinstance(each, Pointer)}
+            is_other = is_option and len({each.name for each in targets if isinstance(each, Buffer)}) > 1
+            return chosen, is_doubtful or is_other or (bool(leaned) and _may_be_null(value, frozenset()))
         is_size = leaned <= self._sizing and terms.symbols_of(chosen) & self.dims.keys()
         return chosen, is_doubtful or bool(leaned and not is_size)
 
@@ -134,7 +138,8 @@ class Symbols:
             settled = self.settle(value)[0]
             if isinstance(settled, Term) and not self.is_open(settled):
                 return settled
-        self._leaned[test] = int(terms.estimate(self.resolve(test)) != 0)
+        first_turn: dict[Term, Number] = {each: 0 for each in value.symbols if each.kind == "counter"}
+        self._leaned[test] = int(terms.estimate(terms.substitute(self.resolve(test), first_turn)) != 0)
         return value
 
     def numbers(self) -> Iterator[Number]:
@@ -174,9 +179,13 @@ class Symbols:
         if len(comms) > 1:
             names = ", ".join(comm.name for comm in comms[:4])
             raise Unliftable(
-                f"The step uses several communicators ({names}). A workload has one, and one GPU for each rank."
+                f"The step uses several communicators ({names}). A workload has one, and one GPU for each rank.",
+                SAME_FOR_ALL if self._machine.given.devices else "",
             )
         made = next((comm for comm in comms if comm.rank is not None), None)
+        is_group = made and made.rank is not WORLD_RANK and WORLD_RANK in terms.origins(made.rank)
+        if is_group and not self._machine.given.is_group:
+            raise RunAgain(is_group=True)
         self._is_rank(as_number(made.rank) if made else WORLD_RANK, RANK)
         self._is_rank(as_number(made.ranks) if made else WORLD_RANKS, self._machine.ranks)
         if made and isinstance(made.rank, Term) and terms.estimate(made.ranks) is not None:

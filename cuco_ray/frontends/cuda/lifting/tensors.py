@@ -25,6 +25,7 @@ class Tensor:
     is_input: bool = False
     is_output: bool = False
     may_be_read: bool = False  # scratch that a caller who is not seen might read
+    holds_indices: bool = False
     keys: dict[str, str] = field(default_factory=dict)  # for workload.yaml, under both headings
     promises: dict[str, str] = field(default_factory=dict)  # and under `outputs`
     remark: str = ""
@@ -53,6 +54,9 @@ class Tensors:
                 read, written = _uses(effect)
                 self._filled |= written if index < end and effect.arguments.get("byte") != 0 else set()
                 self._wanted |= read if index >= (loop.effects.start if loop else begin) else set()
+        if machine.given.devices:  # the host may look at just one GPU's copy
+            names = {buffer.name.rstrip("0123456789").rstrip("_") for buffer in self._wanted if buffer.size is None}
+            self._wanted |= {each for each in sizes.counts if each.name.rstrip("0123456789").rstrip("_") in names}
         self._indices = {
             symbol for effect in step.effects for access in effect.accesses for symbol in terms.origins(access.offset)
         }
@@ -66,10 +70,12 @@ class Tensors:
         has_state = usage.carries or (usage.reads_old and (buffer in self._filled or buffer.size is None))
         if usage.is_written:
             is_wanted = buffer in self._wanted or buffer.swapped or buffer.on_host is not None
-            is_spent = usage.is_consumed or (sees_caller and usage.is_consumed_somewhere)
             is_named = bool(_SCRATCH_NAME.search(name))
             # A program that looks at none of its results tells nothing by not looking at this one.
             is_told = sees_caller and any(each in self._wanted for each in self._sizes.counts)
+            # What a rank computes and does not pass on is its result, as in the last stage of a pipeline.
+            may_be_spare = is_told or (sees_caller and usage.is_received)
+            is_spent = usage.is_consumed or (usage.is_consumed_somewhere and may_be_spare)
             is_result = usage.is_received and not (is_told or is_named or (sees_caller and "recv" in name.lower()))
             tensor.is_output = is_checked or has_state or is_wanted or not is_spent or is_result
             tensor.is_input = tensor.is_output and (usage.reads_old or not usage.is_whole)
@@ -83,6 +89,7 @@ class Tensors:
         remarks = [f"check the {' and the '.join(guesses)}"] if guesses else []
         loads = (a for effect in self._step.effects for a in effect.accesses if a.buffer is buffer and not a.writes)
         if tensor.is_input and not dtypes.is_float(dtype) and any(access.value in self._indices for access in loads):
+            tensor.holds_indices = True
             remarks.append("it holds indices, so add `range: [lowest, highest]`")
         tensor.remark = "; ".join(remarks)
         return tensor

@@ -11,21 +11,46 @@ from collections import defaultdict
 from cuco_ray.errors import InputError
 from cuco_ray.frontends.cuda.interpreter.interpreter import Interpreter
 from cuco_ray.frontends.cuda.interpreter.state import WORK, Effect, Touch, Visit
-from cuco_ray.frontends.cuda.interpreter.values import Array, Buffer, Cell, Handle, Pointer, Value, alternatives, first
-from cuco_ray.frontends.cuda.lifting.selection import Selection, is_clock
+from cuco_ray.frontends.cuda.interpreter.values import (
+    Array,
+    Buffer,
+    Callee,
+    Cell,
+    Handle,
+    Pointer,
+    Value,
+    alternatives,
+    first,
+)
+from cuco_ray.frontends.cuda.lifting.selection import Selection, is_clock, within
 from cuco_ray.frontends.cuda.operations import OPERATIONS
 from cuco_ray.frontends.cuda.preprocessor import Span
 from cuco_ray.frontends.cuda.syntax import Syntax
 
 Edit = tuple[int, int, str]  # of Source.text
 
-STREAM, WAIT = "step_stream", "wait_for_step"  # what the reworded code names; templates/baseline.cu.j2 defines them
+# What the reworded code names. templates/baseline.cu.j2 defines them.
+STREAM, WAIT, DEVICE = "step_stream", "wait_for_step", "step_rank"
+SAME_FOR_ALL = (
+    "Do the step's work in loops `for (int i = 0; i < gpus; ++i)`, over the count that NCCL was given, "
+    "in which each turn uses only the elements [i] and reaches other GPUs through NCCL"
+)
 
-_NEEDED = (*WORK, "group", "record", "wait")
+_NEEDED = (*WORK, "group", "record", "wait", "from_host")
+_REFUSED = {
+    "set_up": ("allocates, frees or creates", ""),
+    "outside": ("is neither CUDA nor NCCL", ""),
+    "symbol": ("sets a device variable", "Pass the value to the kernels as an argument"),
+    "managed": ("is used by the host", "Use cudaMemcpy or cudaMemset there"),
+}
 
 
 class Unliftable(InputError):
     """The selected code cannot be a step. Another part of the program may."""
+
+    def __init__(self, problem: str, cure: str = "") -> None:
+        super().__init__(problem)
+        self.cure = cure
 
 
 class Trimmed:
@@ -38,16 +63,22 @@ class Trimmed:
         self._starts = [part.born for part in self.parts]
         everything = [effect for part in self.parts for effect in self._effects(part)]
         for effect in everything:
-            if effect.kind in ("set_up", "outside"):
-                what = "allocates, frees or creates" if effect.kind == "set_up" else "is neither CUDA nor NCCL"
-                raise Unliftable(f"{machine.source.place(effect.site)}: {effect.name} {what}, amid the step's work.")
+            if effect.kind in _REFUSED:
+                what, cure = _REFUSED[effect.kind]
+                problem = f"{machine.source.place(effect.site)}: {effect.name} {what}, amid the step's work."
+                raise Unliftable(problem, cure)
+        self._device_loops = [visit for part in self.parts for visit in within(part) if visit.is_over_devices]
+        self._refuse_other_devices(everything)
+        self._dropped.update(effect for effect in everything if effect.kind == "across")
         self._drop_waits(everything)
         self.effects = [effect for effect in everything if effect not in self._dropped]
-        self.left_out = [effect for effect in everything if effect in self._dropped]
+        self.left_out = [effect for effect in everything if effect in self._dropped and effect.kind != "across"]
         self._removed = {effect.visit for effect in self.left_out if self._is_all_dropped(effect.visit)}
 
         gone = {index for visit in self._removed for index in visit.touches}
         self.touches: list[Touch] = [machine.touches[i] for part in self.parts for i in part.touches if i not in gone]
+        held = (touch.old for touch in self.touches if isinstance(touch.old, Callee) and not self.is_own(touch.cell))
+        self.lambdas = [each for each in dict.fromkeys(held) if each.syntax.kind == "lambda_expression"]
         followed = len(machine.touches)
         for effect in self.effects:
             machine.follow(effect)
@@ -65,9 +96,19 @@ class Trimmed:
     def _touches(self, visit: Visit) -> list[Touch]:
         return self._machine.touches[visit.touches.start : visit.touches.stop]
 
+    def _refuse_other_devices(self, effects: list[Effect]) -> None:
+        in_turn = {effect for loop in self._device_loops for effect in self._effects(loop)}
+        idle = {effect.visit for effect in self._dropped}  # such as a look at the first GPU's clock
+        for effect in effects:
+            where = self._machine.source.place
+            if effect.kind == "across" and effect.visit not in idle:
+                raise Unliftable(f"{where(effect.site)}: one GPU uses another's {effect.name}.", SAME_FOR_ALL)
+            if effect.kind in WORK and in_turn and effect not in in_turn:
+                raise Unliftable(f"{where(effect.site)}: {effect.name} runs on one GPU only.", SAME_FOR_ALL)
+
     def _is_idle(self, effect: Effect) -> bool:
         if effect.kind not in ("to_host", "from_host"):
-            return effect.kind == "barrier" or is_clock(effect)
+            return effect.kind in ("barrier", "device") or is_clock(effect)
         cells = _host_cells(effect.arguments["to" if effect.kind == "to_host" else "source"])
         if any(cell.born >= self.born for cell in cells):
             return False
@@ -90,7 +131,7 @@ class Trimmed:
                 for cell in part.scope.names.values()
                 if isinstance(cell, Cell) and part.born <= cell.born <= part.ended
             }
-            works = any(effect.kind in (*_NEEDED, "from_host") for effect in effects)
+            works = any(_changes_device(effect, has_stores=bool(stored)) for effect in effects)
             if not works and (any(effect.kind == "set_up" for effect in effects) or declared & self._hoisted):
                 self._hoisted |= stored | declared
             elif (
@@ -137,12 +178,21 @@ class Trimmed:
                     edits.add((end - len("now"), end, "time_point"))
                 else:
                     edits.add((*source.written(effect.site), "cudaSuccess" if effect.name.startswith("cuda") else "0"))
+        edits.update(self._one_turn(visit.syntax) for visit in self._device_loops)
         by_site = defaultdict(list)
         for effect in self.effects:
             by_site[effect.site].append(effect)
         for effects in by_site.values():
             edits.update(self._rewording(effects[0], all(map(self._is_on_default_stream, effects))))
         return edits
+
+    def _one_turn(self, loop: Syntax) -> Edit:
+        source, test = self._machine.source, loop.get("condition")
+        start = source.covering(loop)[0]
+        end = source.text.rindex(")", start, source.covering(loop.children[-1])[0]) + 1
+        if test:
+            return start, end, f"for (const int {test.children[0].text} : {{{DEVICE}}})"
+        return start, end, re.sub(r"(?s)for(.*?[^:]):(?!:)(.*)\)", rf"if\1=\2[{DEVICE}]; true)", source.text[start:end])
 
     def _removal(self, visit: Visit) -> Edit:
         text, (start, end) = self._machine.source.text, self._machine.source.covering(visit.syntax)
@@ -178,6 +228,12 @@ class Trimmed:
             return [*edits, (*written(arguments[position]), STREAM)]
         end = written(listed)[1] - (3 if listed.kind == "kernel_call_syntax" else 1)
         return [*edits, (end, end, ", 0" * (position - len(arguments)) + f", {STREAM}")]
+
+
+def _changes_device(effect: Effect, *, has_stores: bool) -> bool:
+    if effect.kind == "outside":  # MPI may be given device memory
+        return any(access.writes for access in effect.accesses)
+    return effect.kind in (*_NEEDED, "symbol") or (effect.kind == "managed" and has_stores)
 
 
 def _stream_position(effect: Effect, listed: Syntax) -> int:
