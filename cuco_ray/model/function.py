@@ -46,6 +46,7 @@ class Function(Record):
     modules: dict[str, str] = {}  # path: source, of the files beside it that it imports
     parameters: dict[str, Value] = {}  # all of them, in order, with those that keep their default
     results: dict[str, Value] = {}  # a condition over the dimensions, `rank` and `ranks`: what is returned there
+    caches: bool = False  # its first call does more than later ones
     rearranged: tuple[str, ...] = ()  # the parameters whose lists or dicts it changes, as by `state["step"] += 1`
 
     @property

@@ -28,7 +28,9 @@ def python(tmp_path_factory):
         if "cuco_ray" not in path.name:
             (root / "borrowed" / path.name).symlink_to(path)
     (next(root.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(str(root / "borrowed"))
-    steps = {name: workloads.load(HERE / f"steps/{name}.py") for name in ("linear", "shaped", "rooted", "update")}
+    steps = {
+        name: workloads.load(HERE / f"steps/{name}.py") for name in ("linear", "shaped", "rooted", "update", "cached")
+    }
     folders = [export(workload, "", root / name, name) for name, workload in (steps | {"layer": layer()}).items()]
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"CUCO_KERNEL": "0"}
     pip = [root / "venv/bin/python", "-m", "pip", "install", "--no-index", "--no-cache-dir", "--no-compile"]

@@ -64,7 +64,7 @@ class Backward:
             self._agreement.meet(statement, None, self._seconds)
             watch = _Watch()
             found = differentiate(watch.forward(), watch)
-            self._schedules[statement] = numbers, self._agreed(watch)
+            self._schedules[statement] = numbers, [] if spec.function.caches else self._agreed(watch)
             return found
         watched_numbers, schedule = self._schedules[statement]
         shortened = numbers == watched_numbers  # others may lead the function another way

@@ -81,6 +81,7 @@ class Function:
     call: Callable[[Tensors, Numbers, Any], Any]  # with the operator's arguments and a process group
     example: Callable[..., tuple[Tensors, Numbers]]  # example_inputs, as the operator's arguments
     ways: dict[str, tuple[int | str, ...]]  # the indices and keys that lead to each output in its result
+    caches: bool  # its calls differ in their operations, so none can be left out by an earlier call's example
 
 
 @dataclass(frozen=True)

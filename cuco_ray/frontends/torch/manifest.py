@@ -43,7 +43,8 @@ def workload_of(script: Script, plan: Plan, signature: Signature, step_graph: gr
     parameters = inspect.signature(script.step).parameters.values()
     bare = inspect.Signature([each.replace(default=each.empty, annotation=each.empty) for each in parameters])
     forms = {"signature": str(bare)[1:-1], "parameters": signature.parameters, "results": signature.results}
-    function = script.function.model_copy(update=forms | {"rearranged": tuple(sorted(script.rearranged))})
+    habits = {"caches": bool(script.remembers), "rearranged": tuple(sorted(script.rearranged))}
+    function = script.function.model_copy(update=forms | habits)
     if function.hindrance:
         logging.getLogger("cuco_ray").warning("%s As it is, no winner can be exported.", function.hindrance)
     if not signature.outputs:
@@ -86,8 +87,8 @@ def _with_tolerances(script: Script, workload: Workload) -> dict[str, OutputSpec
             inputs = [reference.make_inputs(np, rng, rank, dims) for rank in range(ranks)]
             pairs = reference.outputs(inputs, dims, CPU)
         except InputError as error:  # values that only the default's sizes suit, such as indices
-            sizes = {name: size for name, size in dims.items() if name != "ranks"}
-            raise InputError(f"{error}\nThat was at {sizes}. SHAPES = {{'sim': ...}} sets other sizes.") from error
+            shape = {name: size for name, size in dims.items() if name != "ranks"}
+            raise InputError(f"{error}\nThat was at {shape}. SHAPES = {{'sim': ...}} sets other sizes.") from error
         for name, (own, precise) in (item for each in pairs for item in each.items()):
             if not torch.equal(own.double().nan_to_num(), precise.double().nan_to_num()):
                 exact.discard(name)

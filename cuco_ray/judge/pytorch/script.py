@@ -34,6 +34,7 @@ from cuco_ray.reading.text import suggestion
 Result = TypeVar("Result")
 
 GROUP_PARAMETERS = ("group", "pg", "process_group")
+_NAMES_A_GROUP = re.compile(r"([cdepst]p|fsdp|comm|device|\w*parallel)_(group|pg)\b|\w+:.*ProcessGroup")
 
 _ALONE = threading.RLock()  # sys.modules and PyTorch's generators belong to the whole process
 _USES_A_RESULT = re.compile(r"(=|return) (torch\.)?dist\w*\.(all_|reduce|broadcast)(?!.*async_op)")
@@ -198,6 +199,9 @@ class Script:
             for name in GROUP_PARAMETERS:
                 if name in signature.parameters and bound.arguments.get(name) is None:
                     bound.arguments[name] = group
+            named = [name for name, each in signature.parameters.items() if _NAMES_A_GROUP.match(str(each))]
+            if len(named) == 1 and not signature.parameters.keys() & GROUP_PARAMETERS:
+                bound.arguments.setdefault(named[0], group)
             bound.apply_defaults()
             signature.bind(*bound.args, **bound.kwargs)
         except TypeError as error:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.modules["helpers"] = types.ModuleType("helpers")  # the application's own, of the same name as the step's
 
+import cached  # noqa: E402
 import layer  # noqa: E402
 import linear  # noqa: E402
 import rooted  # noqa: E402
@@ -106,8 +107,17 @@ def case_updates_in_place_lists_constants_and_groups():
         return loss, torch.autograd.grad(loss, [x, state, *gains])
 
     options = {"eps": 0.5, "group": dist.new_group()}
+    assert_close(trained(model, compiled(shaped.step)), trained(model, shaped._workload.original))
     for run, given in ((model, {"mode": "mean"}), (model, options), *[(compiled(model), options)] * 2):
         assert_close(trained(run, shaped.step, **given), trained(model, shaped._workload.original, **given))
+
+
+def case_a_step_that_fills_a_cache_trains():
+    x = torch.ones(4, requires_grad=True)
+    y = torch.ops.cached.step(x) + torch.ops.cached.step(x)
+    cached._workload.original.__globals__["ramp"].cache_clear()  # as after a kernel, which does not fill it
+    y.sum().backward()
+    assert_close(x.grad, 2 * torch.arange(4.0))
 
 
 def case_an_optimizer_updates_parameters_and_keeps_its_named_tuples():

@@ -177,6 +177,19 @@ def test_the_step_takes_the_way_that_it_takes_on_a_gpu(written):
     assert dtypes == {"x": "float32", "w": "bfloat16", "out_0": "float16", "out_1": "float32", "out_2": "float32"}
 
 
+def test_a_group_is_known_by_its_name(written):
+    path = written("""
+    def step(x, topk_group=None, tp_group=None):
+        if tp_group is not None:
+            dist.all_reduce(x, group=tp_group)
+
+    def example_inputs(rank, ranks):
+        return torch.randn(4)
+    """)
+    parameters = workloads.load(path, 2).function.parameters
+    assert [value.kind for value in parameters.values()] == ["tensor", "constant", "group"]
+
+
 def test_a_partial_function_keeps_its_keywords(written):
     path = written("""
     import functools
