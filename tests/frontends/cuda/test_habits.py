@@ -17,6 +17,8 @@ LOOP = "for (int t = 0; t < 99; ++t)"
         ("enum class A { X, Y }; enum class B { Y, X };", "k = int(A::Y);", 1),
         ("template <> int f<float>() { return 2; } template <> int f<double>() { return 3; }", "k = f<double>();", 3),
         ("", "if (rank == 0) k = 3; MPI_Bcast(&k, 1, MPI_FLOAT, 0, MPI_COMM_WORLD);", 3),
+        ("struct O { float k; }; O& get() { static O o{2}; return o; }", "get().k = 3; k = get().k;", 3),
+        ("struct O { float v; float k() const { return v; } float& k() { return v; } } o;", "o.k() = 3; k = o.v;", 3),
         ("void show(const float& k);", "show(k);", 1),
         ("void configure(float& k);", "configure(k);", None),
         ("", 'CLI::App app; app.add_option("-k", k);', None),
@@ -37,12 +39,14 @@ def test_a_scalar_is_the_one_that_cpp_means_or_else_a_question(tmp_path, declare
         ("", "float* out = argc > 1 ? y : z; while (n) { SCALE(x, y, 2); SUM(y, out); }", "out"),
         ("void f(float* x, int n, ncclComm_t c, cudaStream_t s) { static int t; SCALE(x, x, ++t); SUM(x, x); }",
          "while (n) f(x, n, c, s);", "t"),
+        ("struct O { float k; }; O& get() { static O o{2}; return o; }",
+         "get().k = 3; while (n) { SCALE(x, y, get().k); SUM(y, y); }", "o"),
         ("__device__ float total; __global__ void k(float* y) { atomicAdd(&total, y[threadIdx.x]); }",
          "while (n) { SUM(x, y); k<<<1, 64, 0, s>>>(y); }", "total"),
         ("__global__ void k(int* at, float* y) { y[threadIdx.x] = y[at[threadIdx.x]]; }",
          "int* at; cudaMalloc(&at, 256); while (n) { SUM(x, y); k<<<1, 64, 0, s>>>(at, y); }", "at"),
     ],
-    ids=["captured copy", "buffer by option", "static", "device variable", "indices"],
+    ids=["captured copy", "buffer by option", "static", "singleton", "device variable", "indices"],
 )  # fmt: skip
 def test_what_a_workload_cannot_keep_is_a_question(tmp_path, declared, body, asked):
     assert ported(tmp_path, program(body, KERNELS + declared)).unfilled == [asked]
@@ -94,6 +98,21 @@ def test_the_ranks_are_those_of_the_steps_communicator(tmp_path, made, ranks, me
     assert (port.workload.ranks, port.unfilled) == (ranks, unfilled) and (unfilled or "(ctx.rank)" in port.step)
 
 
+@pytest.mark.parametrize(("condition", "ordinary"), [("true", False), ("argc > 1", True)])
+def test_a_window_that_takes_an_option_leaves_the_tensor_ordinary(tmp_path, condition, ordinary):
+    body = f"ncclWindow_t w; if ({condition}) ncclCommWindowRegister(c, y, n * 4, &w, 0); my_step(x, y, n, 2, c, s);"
+    assert ported(tmp_path, program(body)).workload.outputs["y"].ordinary == ordinary
+
+
+def test_a_function_that_mpi_cuts_in_two_is_said_to_be_cut(tmp_path):
+    cut = """void f(float* x, float* y, int n, ncclComm_t c, cudaStream_t s) {
+      SCALE(x, y, 2); SUM(y, y); MPI_Bcast(&n, 1, MPI_INT, 0, MPI_COMM_WORLD);
+      SCALE(y, x, 3); }"""
+    assert (
+        "part of f(): its work from code.cu:9 on" in ported(tmp_path, program("f(x, y, n, c, s);", KERNELS + cut)).notes
+    )
+
+
 def test_a_gather_must_fit_its_buffer(tmp_path):
     body = "cudaMalloc(&y, 2 * n * 4); ncclAllGather(x, y, n, ncclFloat, c, s);"
     assert ported(tmp_path, program(body)).workload.ranks == (2,)
@@ -104,6 +123,15 @@ def test_a_lambda_that_another_function_times_is_the_step(tmp_path):
     body = "timed([&] { scale<<<n / 64, 64>>>(x, y, n, 2); SUM(y, z); });"
     port = ported(tmp_path, program(body, KERNELS + timer))
     assert shapes(port.workload.outputs) == {"z": "n"} and "<<<n / 64, 64, 0, step_stream>>>" in port.step
+
+
+def test_operators_are_followed_to_the_memory_behind_them(tmp_path):
+    declared = """struct Owner { Owner(int n) { cudaMalloc(&p, n * 4); } operator float*() { return p; } float* p; };
+      struct View { float* data; __device__ float& operator()(int i) { return data[i]; } };
+      __global__ void k(const float* x, View v) { v(threadIdx.x) = x[threadIdx.x]; }"""
+    body = "Owner o(64); View v{o}; while (n) { k<<<1, 64, 0, s>>>(x, v); ncclAllGather(o, y, 64, ncclFloat, c, s); }"
+    port = ported(tmp_path, program(body, declared))
+    assert "x" in port.workload.inputs and "need not fill: p." in port.notes
 
 
 def test_a_device_vector_is_a_tensor(tmp_path):

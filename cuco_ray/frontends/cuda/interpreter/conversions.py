@@ -1,5 +1,6 @@
 """Reading types, and making and converting values of them."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
@@ -182,7 +183,7 @@ class Conversions(State, ABC):
                 Buffer(name, c_type.element, terms.apply("*", length, self.size_of(c_type.element))), c_type.element
             )
         if c_type.form == "pointer" or (c_type.form == "array" and not isinstance(value, Array)):
-            return self._as_pointer(decayed(value), c_type.element)
+            return self._as_pointer(self.as_address(value), c_type.element)
         if isinstance(value, Struct) and self.is_struct(value.type):
             copy = Struct(value.type, self.clock, self.guards, copy_of=value)
             for key, cell in list(value.fields.items()):
@@ -195,6 +196,15 @@ class Conversions(State, ABC):
         if isinstance(value, Array) and c_type.form == "vector":
             return self._copied(value)
         return self._as_number(value, c_type) if c_type.is_number and value is not None else value
+
+    def as_address(self, value: Value) -> Value:
+        """An array decays. An object that holds one pointer is taken to convert to it."""
+        if isinstance(value, Struct) and (record := self.declared.record(value.type.name)):
+            held = [cell for cell in value.fields.values() if cell.type.form == "pointer"]
+            text = record.syntax.code[record.syntax.start : record.syntax.end]
+            if len(held) == 1 and re.search(r"\boperator\s[\w\s]+\*", text):
+                return self.load(held[0])
+        return decayed(value)
 
     def _as_pointer(self, value: Value, element: CType) -> Value:
         if not isinstance(value, Pointer) or not (element.name or element.inner):

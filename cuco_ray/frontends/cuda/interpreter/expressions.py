@@ -47,7 +47,11 @@ class Expressions(Conversions):
         self._names: dict[str, Symbol] = {}
 
     @abstractmethod
-    def call(self, syntax: Syntax, scope: Scope) -> Value: ...
+    def call(self, syntax: Syntax, scope: Scope) -> Place:
+        """Where its result is. That is a temporary, unless it returns a reference."""
+
+    @abstractmethod
+    def call_operator(self, name: str, this: Struct, places: list[Place]) -> Place: ...
 
     @abstractmethod
     def initial(self, declarator: Syntax | None, c_type: CType, name: str, scope: Scope) -> Value: ...
@@ -67,7 +71,7 @@ class Expressions(Conversions):
             case "assignment_expression" | "update_expression":
                 return self._assign(syntax, scope)
             case "call_expression":
-                return self.call(syntax, scope)
+                return self._result(self.call(syntax, scope))
             case "lambda_expression":
                 return Callee(syntax, scope, len(self.touches))
             case "parenthesized_expression" | "comma_expression" | "subscript_argument_list" if syntax.children:
@@ -117,6 +121,8 @@ class Expressions(Conversions):
             return self.place(syntax.children[0], scope)
         if syntax and kind == "subscript_expression":
             base = self.value(inner, scope)
+            if isinstance(base, Struct):
+                return self.call_operator("operator[]", base, [self.place(syntax.get("indices"), scope)])
             return self._dereferenced(self.combine("+", base, self.number(syntax.get("indices"), scope)), syntax)
         if syntax and kind == "pointer_expression" and _operator(syntax) == "*":
             return self._dereferenced(self.value(inner, scope), syntax)
@@ -124,7 +130,14 @@ class Expressions(Conversions):
             return self._member(self.receiver(syntax, scope), syntax.name)
         if syntax and kind == "call_expression" and syntax.text.startswith(("reinterpret_cast", "static_cast")):
             return self._cast_place(syntax, scope)
+        if syntax and kind == "call_expression":
+            return self.call(syntax, scope)
         return self._temporary(self.value(syntax, scope))
+
+    def _result(self, place: Place) -> Value:
+        """A function that returns nothing leaves its temporary empty."""
+        is_void = not place or (isinstance(cell := place[0][0], Cell) and cell.value is None and not cell.name)
+        return None if is_void else self.read(place)
 
     def _dereferenced(self, pointer: Value, site: Syntax) -> Place:
         target = each.target if isinstance(each := first(pointer), Pointer) else None
@@ -335,9 +348,9 @@ class Expressions(Conversions):
 
     def _address(self, syntax: Syntax | None, scope: Scope) -> Value:
         if syntax and syntax.kind == "subscript_expression":
-            return self.combine(
-                "+", self.value(syntax.get("argument"), scope), self.number(syntax.get("indices"), scope)
-            )
+            base = self.value(syntax.get("argument"), scope)
+            if not isinstance(base, Struct):
+                return self.combine("+", base, self.number(syntax.get("indices"), scope))
         result: Value = None
         for target, conditions in reversed(self.place(syntax, scope)):
             if isinstance(target, Cell) and (target.type.form == "array" or isinstance(target.value, Callee)):

@@ -96,46 +96,63 @@ class Interpreter(Statements):
         names = (name for name, cell in scope.names.items() if isinstance(cell, Cell) and cell.value is value)
         return any(re.search(rf"\b{name}\b", body) for name in names)
 
-    def call(self, syntax: Syntax, scope: Scope) -> Value:
+    def call(self, syntax: Syntax, scope: Scope) -> Place:
         callee, listed = syntax.get("function"), syntax.get("arguments")
         while callee and callee.kind == "parenthesized_expression" and callee.children:
             callee = callee.children[0]
         if callee is None:
-            return terms.unknown()
-        name, receiver = callee.name or callee.text, None
+            return self._temporary(terms.unknown())
+        name, receiver, held = callee.name or callee.text, None, None
         if callee.kind == "field_expression":
             receiver = first(self.read(self.receiver(callee, scope)))
-        elif isinstance(cell := scope.find(name), Cell) and isinstance(held := first(self.load(cell)), Callee):
-            if held.syntax.kind == "lambda_expression":
-                return self._call_lambda(held, [self.place(each, scope) for each in listed.children] if listed else [])
-            callee, name = held.syntax, held.syntax.name
+        elif isinstance(cell := scope.find(name), Cell):
+            held = first(self.load(cell))
+        owner = scope.this if receiver is None else receiver
+        if held is None and isinstance(owner, Struct) and name in self.declared.fields(owner.type.name):
+            held = first(self.load(self.field(owner, name)))
+        if isinstance(held, Callee) and held.syntax.kind != "lambda_expression":
+            callee, name, receiver, held = held.syntax, held.syntax.name, None, None
         templated = next((found for part in callee.inward() if (found := part.get("arguments"))), None)
         given = self.template_arguments(templated, scope)
         places = [self.place(argument, scope) for argument in listed.children] if listed else []
+        if isinstance(held, Struct):
+            return self.call_operator("operator()", held, places)
+        if isinstance(held, Callee):
+            return self._temporary(self._call_lambda(held, places))
 
         if configuration := syntax.child("kernel_call_syntax"):
             sizes = [
                 self.value(each.get("value") or each if each.kind == "compound_literal_expression" else each, scope)
                 for each in configuration.children
             ]
-            return self._launch(syntax, name, given, sizes, places)
+            return self._temporary(self._launch(syntax, name, given, sizes, places))
         if name in _LAUNCHERS:
-            return self._launch_by_call(syntax, name, places)
+            return self._temporary(self._launch_by_call(syntax, name, places))
         if name.endswith("_cast") and given and places and isinstance(given[0], CType):
-            return self.convert(self.read(places[0]), given[0])
+            return self._temporary(self.convert(self.read(places[0]), given[0]))
         if receiver is None and self.is_type(name, scope):
             values = {str(i): self.read(place) for i, place in enumerate(places)}
-            return self.build(self.type_named(callee, scope), "", values, braces=False)
+            return self._temporary(self.build(self.type_named(callee, scope), "", values, braces=False))
         this = receiver if isinstance(receiver, Struct) else None if callee.kind == "field_expression" else scope.this
         is_outside = callee.qualifiers[:1] == ("std",) or (callee.kind == "field_expression" and not this)
         best = [] if is_outside else self._resolve(name, places, this, callee, given, is_member=receiver is not None)
         if best[1:] and not places and not self.declared.uses_device(name):
-            return Symbol(why=f"it is not clear which {name}() is meant")
-        for routine in best[:1]:
-            if self.is_rehearsal and self._changes_nothing.get(routine):
-                return None
-            return self._invoke_if_short(routine, self._bind(routine, given, places, this if routine.owner else None))
-        return library.call(library.Call(self, name, syntax, scope, places, receiver, given))
+            return self._temporary(Symbol(why=f"it is not clear which {name}() is meant"))
+        if best:
+            return self._enter(best[0], given, places, this)
+        return self._temporary(library.call(library.Call(self, name, syntax, scope, places, receiver, given)))
+
+    def call_operator(self, name: str, this: Struct, places: list[Place]) -> Place:
+        best = self._resolve(name, places, this, is_member=True)
+        return self._enter(best[0], (), places, this) if best else self._temporary(terms.unknown())
+
+    def _enter(self, routine: Routine, given: TemplateArguments, places: list[Place], this: Struct | None) -> Place:
+        if self.is_rehearsal and self._changes_nothing.get(routine):
+            return self._temporary(None)
+        scope = self._bind(routine, given, places, this if routine.owner else None)
+        result = self._invoke_if_short(routine, scope)
+        is_reference = isinstance(kept := scope.names[RESULT], Cell) and kept.type.form == "reference"
+        return self.pointee(result) if is_reference else self._temporary(result)
 
     def _resolve(
         self,
@@ -178,7 +195,8 @@ class Interpreter(Statements):
                     )
             is_for_here = ("__device__" in routine.specifiers) == bool(self.launch)
             nearness = family[::-1].index(routine.owner) if routine.owner in family else -1
-            return is_for_here, nearness, same, bool(given and routine.specialized_for)
+            is_const = routine.signature.text.endswith("const")
+            return is_for_here, nearness, same, bool(given and routine.specialized_for), not is_const
 
         found = [routine for routine in self.declared.routines.get(name, ()) if fits(routine)]
         if found[1:] and callee and not is_member and (callee.qualifiers or not this):

@@ -44,7 +44,7 @@ class Call:
 
     @cached_property
     def values(self) -> list[Value]:
-        return [decayed(self.machine.read(place)) for place in self.places]
+        return [self.machine.as_address(self.machine.read(place)) for place in self.places]
 
     def __getitem__(self, index: int) -> Value:
         """An argument that is left out is 0, as a stream is."""
@@ -244,7 +244,7 @@ def _allocate(c: Call) -> None:
     c.effect("set_up")
     cell = c.target(0)
     element = cell.type.element if cell.type.inner else _VOID
-    c.give(0, Pointer(Buffer(cell.name, element, c.number(1), from_nccl=c.name == "ncclMemAlloc"), element))
+    c.give(0, Pointer(Buffer(cell.name, element, c.number(1), c.name == "ncclMemAlloc", c.machine.guards), element))
 
 
 @_models("ncclComm(Window)?Register")
@@ -252,7 +252,8 @@ def _register(c: Call) -> None:
     """Registering memory from cudaMalloc does not make it fit for a window."""
     for pointer, _ in alternatives(c[1]):
         if isinstance(pointer, Pointer) and isinstance(buffer := pointer.target, Buffer):
-            buffer.registered |= buffer.from_nccl or "Window" in c.name
+            is_default = all(terms.estimate(each) for each in c.machine.guards if each not in buffer.guards)
+            buffer.registered |= is_default and (buffer.from_nccl or "Window" in c.name)
     c.effect("set_up")
 
 

@@ -142,6 +142,7 @@ class State:
         self.effects: list[Effect] = []
         self.exits: list[tuple[Term, ...]] = []  # the conditions under which the program gives up
         self.statics: set[Symbol] = set()  # what a function's static variables hold when it is called
+        self.singletons: dict[Syntax, Cell] = {}  # its static objects, by their declarations
         self.sizes: dict[tuple[str, int], Symbol] = {}
         self.devices: set[str] = set()  # as in Given
         self.device_count: Number | None = None  # within a loop over the GPUs

@@ -64,7 +64,10 @@ class Statements(Expressions):
                 return self._loop(syntax, scope.inner())
             case "return_statement":
                 if syntax.children and isinstance(result := scope.find(RESULT), Cell):
-                    self.write([(result, ())], self.value(syntax.children[0], scope), naming=False)
+                    if result.type.form == "reference":
+                        self.store(result, self._address(syntax.children[0], scope))
+                    else:
+                        self.write([(result, ())], self.value(syntax.children[0], scope), naming=False)
                 return {"return": 1}
             case "break_statement" | "continue_statement":
                 return {syntax.kind.removesuffix("_statement"): 1}
@@ -104,6 +107,11 @@ class Statements(Expressions):
         if c_type.form == "reference" and given:
             place = self.place(given, scope)
             scope.names[name] = cell = self.referred(place) or self.cell(name, c_type.element, self.read(place))
+            return cell
+        if self.is_struct(c_type) and not (c_type.const or self.launch) and _outlives_call(declaration):
+            scope.names[name] = cell = self.singletons.setdefault(declaration, Cell(name, c_type))
+            if cell.value is None:
+                self.store(cell, self.initial(declarator, c_type, name, scope))
             return cell
         value = self.initial(declarator, c_type, name, scope)
         if not c_type.name and isinstance(pointer := first(value), Pointer | Struct):  # auto
@@ -382,9 +390,13 @@ class Statements(Expressions):
             del record[length:]
 
 
-def _changes_between_calls(declaration: Syntax, name: str) -> bool:
+def _outlives_call(declaration: Syntax) -> bool:
     block = declaration.parent if re.match(r"(static|thread_local)\b(?! __shared__)", declaration.text) else None
-    if not block or (block.parent and block.parent.name == "main"):
+    return block is not None and not (block.parent and block.parent.name == "main")
+
+
+def _changes_between_calls(declaration: Syntax, name: str) -> bool:
+    if not (_outlives_call(declaration) and (block := declaration.parent)):
         return False
     changed = rf"\b{name}\s*([-+*/|&^]?=(?!=)|\+\+|--)|(\+\+|--)\s*{name}\b"
     return bool(re.search(changed, block.code[declaration.end : block.end]))

@@ -96,6 +96,7 @@ class Buffer:
     element: CType
     size: Number | None = None  # in bytes, if the program is seen to allocate it
     from_nccl: bool = False  # ncclMemAlloc
+    guards: tuple[Term, ...] = ()  # under which it was allocated
     registered: bool = False
     swapped: bool = False  # a loop passes it from one variable to another
     on_host: "Array | None" = None  # what the host finds there, if it looks

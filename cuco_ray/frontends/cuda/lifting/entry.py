@@ -25,6 +25,7 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     first,
 )
 from cuco_ray.frontends.cuda.lifting.pruning import edited
+from cuco_ray.frontends.cuda.lifting.selection import within
 from cuco_ray.frontends.cuda.lifting.trimming import DEVICE, Trimmed, Unliftable
 from cuco_ray.workloads.manifest import MAX_RANKS
 
@@ -85,6 +86,11 @@ class Entry:
         self._ask_about_statics()
 
     def _ask_about_statics(self) -> None:
+        for visit in (visit for part in self._step.parts for visit in within(part)):
+            cell = self._machine.singletons.get(visit.syntax)
+            if cell and isinstance(held := first(cell.value), Struct) and self._read & {*held.fields.values()}:
+                where = self._machine.source.place(visit.syntax)
+                self.questions[cell.name] = f"the static at {where} starts afresh here; give it your program's values"
         given = frozenset().union(*(terms.origins(slot.value) for slot in self.slots))
         for effect in (effect for effect in self._step.effects if effect.kind in WORK):
             offsets = (access.offset for access in effect.accesses)

@@ -193,7 +193,8 @@ def _workload(
         scratch=[t for t in tensors.values() if t.is_scratch],
     )
     files = {"workload.yaml": manifest, **files}
-    notes = [_where(machine, step), *symbols.notes, *_changes(machine, step, footprints, list(tensors.values()))]
+    notes = [_where(machine, step), *_rest(machine, selector, selection), *symbols.notes]
+    notes += _changes(machine, step, footprints, list(tensors.values()))
     if max((sizes.at(count, sizes.sim, sizes.ranks[0]) or 0 for count in sizes.counts.values()), default=0) > 1 << 16:
         notes.append("The simulator will be slow: sizes that the kernels have compiled in cannot shrink for `sim`.")
     if undecided := [] if is_kernel else pruner.undecided():
@@ -229,6 +230,16 @@ def _where(machine: Interpreter, step: Trimmed) -> str:
     return (
         f"The step is lifted from {source.place(step.parts[0].syntax)} to {last}. FILE:NAME names a function instead."
     )
+
+
+def _rest(machine: Interpreter, selector: Selector, selection: Selection) -> list[str]:
+    """Set-up or MPI may have cut a function in two."""
+    call = selection.parts[-1].parent
+    if not (call and call.routine and call.routine.name != "main"):
+        return []
+    later = (part for part in call.children if part.born > selection.parts[-1].ended)
+    places = [machine.source.place(part.syntax) for part in later if selector.computes(Selection((part,)))]
+    return [f"That is only a part of {call.routine.name}(): its work from {at} on is left out." for at in places[:1]]
 
 
 def _changes(machine: Interpreter, step: Trimmed, footprints: Footprints, tensors: list[Tensor]) -> list[str]:
