@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from cuco_ray.frontends.cuda.interpreter import library, terms
+from cuco_ray.frontends.cuda.interpreter.calls import Call
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number, decayed, template_name
 from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Routine, meant
 from cuco_ray.frontends.cuda.interpreter.expressions import Place
@@ -140,7 +141,7 @@ class Interpreter(Statements):
             return self._temporary(Symbol(why=f"it is not clear which {name}() is meant"))
         if best:
             return self._enter(best[0], given, places, this)
-        return self._temporary(library.call(library.Call(self, name, syntax, scope, places, receiver, given)))
+        return self._temporary(library.call(Call(self, name, syntax, scope, places, receiver, given)))
 
     def call_operator(self, name: str, this: Struct, places: list[Place]) -> Place:
         best = self._resolve(name, places, this, is_member=True)

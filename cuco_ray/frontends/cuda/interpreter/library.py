@@ -1,14 +1,11 @@
-"""What the functions of CUDA, NCCL, cuBLAS, MPI and the standard library do, as far as a step depends on it."""
+"""What the host functions of CUDA, NCCL, cuBLAS and MPI do, as far as a step depends on it."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
 
 from cuco_ray.frontends.cuda.interpreter import terms
+from cuco_ray.frontends.cuda.interpreter.calls import DEVICE, HOST, VOID, Call, method, models
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number, decayed
-from cuco_ray.frontends.cuda.interpreter.expressions import Expressions, Place
-from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANK, Effect, EffectKind
+from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANK, EffectKind
 from cuco_ray.frontends.cuda.interpreter.terms import RANK, Number, Symbol, Term
 from cuco_ray.frontends.cuda.interpreter.values import (
     Array,
@@ -17,237 +14,41 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     CType,
     Handle,
     Pointer,
-    Scope,
-    Struct,
     Value,
     alternatives,
     first,
 )
 from cuco_ray.frontends.cuda.operations import OPERATIONS
-from cuco_ray.frontends.cuda.syntax import Syntax
 from cuco_ray.model import dtypes
 from cuco_ray.workloads.c_types import dtype_of
 
-_VOID = CType("void")
 _SETTER = re.compile(r"(?i)option|arg|flag|param|query|get_to|read|load|parse|from_|^(value|tie)$")
-
-
-@dataclass
-class Call:
-    machine: Expressions
-    name: str
-    site: Syntax
-    scope: Scope
-    places: list[Place]
-    receiver: Value = None
-    template: tuple[CType | Number, ...] = ()
-
-    @cached_property
-    def values(self) -> list[Value]:
-        return [self.machine.as_address(self.machine.read(place)) for place in self.places]
-
-    def __getitem__(self, index: int) -> Value:
-        """An argument that is left out is 0, as a stream is."""
-        return self.values[index] if -len(self.values) <= index < len(self.values) else 0
-
-    def number(self, index: int) -> Number:
-        return as_number(self[index])
-
-    def word(self, index: int) -> str:
-        return value.name if isinstance(value := self[index], Symbol) and value.kind == "name" else ""
-
-    def stream(self, index: int | None) -> Value:
-        return self.machine.convert(0 if index is None else self[index], CType("cudaStream_t"))
-
-    def effect(self, kind: EffectKind, **arguments: Value) -> Effect:
-        return self.machine.effect(kind, self.name, self.site, **arguments)
-
-    def target(self, index: int) -> Cell:
-        """The variable that an argument is the address of."""
-        found = self.machine.pointee(self[index])[0][0]
-        return found if isinstance(found, Cell) else self.machine.cell("", CType())
-
-    def give(self, index: int, value: Value) -> None:
-        self.machine.write(self.machine.pointee(self[index]), value)
-
-
-Model = Callable[[Call], Value]
-
-_HOST: list[tuple[re.Pattern[str], Model]] = []
-_DEVICE: list[tuple[re.Pattern[str], Model]] = []
-
-
-def _models(pattern: str, *tables: list[tuple[re.Pattern[str], Model]]) -> Callable[[Model], Model]:
-    def add(model: Model) -> Model:
-        for table in tables or (_HOST,):
-            table.append((re.compile(pattern), model))
-        return model
-
-    return add
 
 
 def call(made: Call) -> Value:
     """A model that returns nothing has succeeded. The first whose pattern fits counts."""
-    if made.receiver is not None and (result := _method(made)) is not None:
+    if made.receiver is not None and (result := method(made)) is not None:
         return result
-    table = _DEVICE if made.machine.launch else _HOST
+    table = DEVICE if made.machine.launch else HOST
     model = next(model for pattern, model in table if pattern.fullmatch(made.name))
     return 0 if (result := model(made)) is None else result
 
 
-def _method(c: Call) -> Value:
-    machine, owner = c.machine, c.receiver
-    if isinstance(owner, Struct) and owner.type.name == "Context":
-        return _context(c, owner)
-    if isinstance(owner, Struct) and owner.type.name == "Tensor" and c.template and isinstance(c.template[0], CType):
-        return machine.convert(machine.load(machine.field(owner, "data")), c.template[0].wrapped("pointer"))
-    if isinstance(owner, Pointer):
-        return _method_of_owner(c, owner)
-    if not isinstance(owner, Array):
-        return None
-    length = as_number(machine.load(owner.length)) if c.name not in ("data", "begin") else 0
-    if c.name == "push_back" and length == 0 and machine.device_count is not None:
-        machine.write(machine.pointee(machine.combine("+", owner, WORLD_RANK)), c[0])
-        owner.length.value = machine.device_count
-        return 0
-    if c.name in ("push_back", "emplace_back"):
-        machine.write(machine.pointee(machine.combine("+", owner, length)), c[0])
-    if c.name in ("push_back", "emplace_back", "resize", "assign", "clear"):
-        machine.store(owner.length, terms.apply("+", length, 1) if "back" in c.name else c.number(0))
-        if c.name == "assign":
-            machine.forget(owner, "it is assigned at run time")
-        return 0
-    if c.name == "at":
-        return machine.read(machine.pointee(machine.combine("+", owner, c[0])))
-    return {"size": length, "data": decayed(owner), "begin": decayed(owner)}.get(c.name)
-
-
-def _method_of_owner(c: Call, owner: Pointer) -> Value:
-    """A smart pointer or a device_vector."""
-    if isinstance(buffer := owner.target, Buffer) and c.name in ("resize", "size"):
-        item = c.machine.size_of(owner.element)
-        buffer.size = terms.apply("*", c.number(0), item) if c.values else buffer.size
-        return None if buffer.size is None else terms.apply("/", buffer.size, item)
-    if c.name == "reset" and (callee := c.site.get("function")):
-        return c.machine.write(c.machine.place(callee.get("argument"), c.scope), c[0])
-    return owner if c.name in ("get", "data", "begin") else None
-
-
-def _context(c: Call, context: Struct) -> Value:
-    """cuco_ray::Context, for a file that keeps the kernel contract. What it hands out is kept among its fields."""
-    name = found[1] if (found := re.search(r'\(\s*"(\w+)"', c.site.text)) else ""
-    if c.name == "dim":
-        return context.fields.setdefault(f"dim {name}", Cell(name, CType(), Symbol(name=name))).value
-    if c.name == "side_stream":
-        return Handle("stream", "side_stream")
-    if c.name not in ("tensor", "scratch"):
-        return None
-    tensor = Struct(CType("Tensor"), -1)
-    tensor.fields["data"] = Cell("data", _VOID.wrapped("pointer"), Pointer(Buffer(name, _VOID), _VOID))
-    return context.fields.setdefault(f"tensor {name}", Cell(name, CType(), tensor)).value if name else tensor
-
-
-@_models("min|max|MIN|MAX|fminf?|fmaxf?|u?llmin|u?llmax|umin|umax", _HOST, _DEVICE)
-def _extreme(c: Call) -> Value:
-    c.machine.note_arithmetic(*c.values)
-    return terms.apply("min" if "min" in c.name.lower() else "max", c.number(0), c.number(1))
-
-
-@_models("swap", _HOST, _DEVICE)
-def _swap(c: Call) -> None:
-    for place, value in zip(c.places, c.values[::-1], strict=True):
-        c.machine.write(place, value, naming=False)
-        if isinstance(pointer := first(value), Pointer) and isinstance(pointer.target, Buffer):
-            pointer.target.swapped = True
-
-
-@_models("move|forward|__builtin_expect|__builtin_assume_aligned|raw_pointer_cast", _HOST, _DEVICE)
-def _same(c: Call) -> Value:
-    return c[0]
-
-
-@_models("exit|_Exit|abort|MPI_Abort|terminate|assert", _HOST, _DEVICE)
-def _exit(c: Call) -> None:
-    failed = terms.apply("!", terms.truth(c.number(0))) if c.name == "assert" else 1
-    if failed != 0:
-        with c.machine.under(failed):
-            c.machine.exits.append(c.machine.guards)
-
-
-@_models(r"__ld(g|ca|cg|cs|cv|lu)", _DEVICE)
-def _load(c: Call) -> Value:
-    return c.machine.read(c.machine.pointee(c[0]))
-
-
-@_models(r"__st(wb|cg|cs|wt)", _DEVICE)
-def _store(c: Call) -> None:
-    c.machine.write(c.machine.pointee(c[0]), c[1])
-
-
-@_models(r"(unsafe)?[aA]tomic[A-Z]\w+", _DEVICE)
-def _atomic(c: Call) -> Value:
-    machine, pointer = c.machine, first(c[0])
-    assert machine.launch
-    machine.note_arithmetic(*c.values)
-    size = machine.size_of(pointer.element) if isinstance(pointer, Pointer) else 0
-    for writes in (False, True):
-        machine.access(machine.launch, c[0], size, writes=writes, is_atomic=True, value=terms.unknown(c[1]))
-    target = pointer.target if isinstance(pointer, Pointer) else None
-    if isinstance(cell := target.rest if isinstance(target, Array) else target, Cell) and cell.born < 0:
-        machine.store(cell, terms.unknown(c[1]))
-    is_alone = (parent := c.site.parent) is not None and parent.kind == "expression_statement"
-    if not (is_alone and isinstance(pointer, Pointer) and isinstance(pointer.target, Buffer)):
-        machine.launch.arguments["atomic"] = 1  # its order may reach whatever the kernel writes
-    return terms.unknown(*c.values, real=isinstance(pointer, Pointer) and pointer.element.is_real)
-
-
-@_models(".*", _DEVICE)
-def _on_device(c: Call) -> Value:
-    assert c.machine.launch
-    if not c.name.startswith(("__shfl", "make_", "printf")):
-        c.machine.note_arithmetic(*c.values)
-    for value in c.values:
-        c.machine.escape(c.machine.launch, value)
-        c.machine.forget(value if isinstance(value, Pointer) else None, "")
-    is_whole = re.search(r"(2|_as_)u?(int|short|ll)|rank|size|ballot|popc|ffs|clz", c.name)
-    is_real = re.search(r"float|half|double", c.name) or any(map(terms.is_real, c.values))
-    return terms.unknown(*c.values, c.receiver, real=bool(is_real and not is_whole))
-
-
-@_models(f"({'|'.join(terms.MATHS)})f?")
-def _maths(c: Call) -> Value:
-    return terms.apply(c.name if c.name in terms.MATHS else c.name[:-1], *map(as_number, c.values))
-
-
-@_models("malloc|calloc")
-def _allocate_on_host(c: Call) -> Value:
-    size, fill = (terms.apply("*", c.number(0), c.number(1)), 0) if c.name == "calloc" else (c.number(0), None)
-    return decayed(c.machine.array(c.machine.cell("", CType()), _VOID, size, fill))
-
-
-@_models("make_(unique|shared)")
-def _make(c: Call) -> Value:
-    c_type = c.template[0] if c.template and isinstance(c.template[0], CType) else CType()
-    if c_type.form == "array":
-        return decayed(c.machine.array(c.machine.cell("", c_type), c_type.element, c.number(0)))
-    return c.machine.on_heap(c_type, [c.machine.read(place) for place in c.places])
-
-
-@_models("cudaMallocHost|cudaHostAlloc")
+@models("cudaMallocHost|cudaHostAlloc")
 def _allocate_pinned(c: Call) -> None:
     c.effect("set_up")
-    c.give(0, decayed(c.machine.array(c.machine.cell(c.target(0).name, CType()), _VOID, c.number(1))))
+    c.give(0, decayed(c.machine.array(c.machine.cell(c.target(0).name, CType()), VOID, c.number(1))))
 
 
-@_models("cudaMalloc(Managed|Async)?|ncclMemAlloc")
+@models("cudaMalloc(Managed|Async)?|ncclMemAlloc")
 def _allocate(c: Call) -> None:
     c.effect("set_up")
     cell = c.target(0)
-    element = cell.type.element if cell.type.inner else _VOID
+    element = cell.type.element if cell.type.inner else VOID
     c.give(0, Pointer(Buffer(cell.name, element, c.number(1), c.name == "ncclMemAlloc", c.machine.guards), element))
 
 
-@_models("ncclComm(Window)?Register")
+@models("ncclComm(Window)?Register")
 def _register(c: Call) -> None:
     """Registering memory from cudaMalloc does not make it fit for a window."""
     for pointer, _ in alternatives(c[1]):
@@ -257,7 +58,7 @@ def _register(c: Call) -> None:
     c.effect("set_up")
 
 
-@_models("ncclCommInitAll")
+@models("ncclCommInitAll")
 def _create_all(c: Call) -> None:
     machine = c.machine
     c.effect("set_up")
@@ -266,12 +67,12 @@ def _create_all(c: Call) -> None:
     machine.write(own, Handle("comm", "comm", machine.clock, rank=WORLD_RANK, ranks=c.number(1)))
 
 
-@_models("cudaSetDevice")
+@models("cudaSetDevice")
 def _set_device(c: Call) -> None:
     c.effect("device")
 
 
-@_models("cudaGetDeviceCount|omp_get_thread_num")
+@models("cudaGetDeviceCount|omp_get_thread_num")
 def _ask_devices(c: Call) -> Value:
     if not c.machine.given.devices:
         return _other(c)
@@ -279,7 +80,7 @@ def _ask_devices(c: Call) -> Value:
     return 0 if c.values else WORLD_RANK
 
 
-@_models(r"cuda(Stream|Event)Create\w*|cublas(Lt)?Create(_v2)?|ncclCommInit\w+|ncclCommSplit")
+@models(r"cuda(Stream|Event)Create\w*|cublas(Lt)?Create(_v2)?|ncclCommInit\w+|ncclCommSplit")
 def _create(c: Call) -> None:
     c.effect("set_up")
     index = 3 if c.name == "ncclCommSplit" else 0
@@ -307,13 +108,13 @@ def _split(c: Call) -> tuple[Number, Number]:
     return terms.unknown(), terms.unknown(WORLD_RANK)
 
 
-@_models("cudaDeviceGetStreamPriorityRange")
+@models("cudaDeviceGetStreamPriorityRange")
 def _priorities(c: Call) -> None:
     c.give(0, 0)
     c.give(1, -5)
 
 
-@_models("MPI_Comm_(rank|size)|ncclComm(UserRank|Count)")
+@models("MPI_Comm_(rank|size)|ncclComm(UserRank|Count)")
 def _ask_rank(c: Call) -> None:
     is_rank = c.name.lower().endswith("rank")
     if c.name.startswith("nccl"):
@@ -325,7 +126,7 @@ def _ask_rank(c: Call) -> None:
         _other(c)
 
 
-@_models("|".join(OPERATIONS))
+@models("|".join(OPERATIONS))
 def _communicate(c: Call) -> None:
     machine = c.machine
     given = dict(zip(OPERATIONS[c.name].parameters, [*c.values, *[0] * 12], strict=False))
@@ -346,12 +147,12 @@ def _communicate(c: Call) -> None:
         )
 
 
-@_models("ncclGroup(Start|End)")
+@models("ncclGroup(Start|End)")
 def _group(c: Call) -> None:
     c.effect("group")
 
 
-@_models(r"cudaMemcpy(2D)?(Async)?")
+@models(r"cudaMemcpy(2D)?(Async)?")
 def _copy(c: Call) -> None:
     machine, is_2d = c.machine, "2D" in c.name
     to, source, kind = (c[0], c[2], c.word(6)) if is_2d else (c[0], c[1], c.word(3))
@@ -371,7 +172,7 @@ def _copy(c: Call) -> None:
                 row = Symbol("counter")
                 row.count = c.number(5)
                 start = machine.combine(
-                    "+", machine.convert(pointer, _VOID.wrapped("pointer")), terms.apply("*", row, c.number(pitch))
+                    "+", machine.convert(pointer, VOID.wrapped("pointer")), terms.apply("*", row, c.number(pitch))
                 )
                 machine.access(effect, start, c.number(4), writes=writes)
             elif on_device[writes]:
@@ -381,7 +182,7 @@ def _copy(c: Call) -> None:
         machine.forget(to, "it is read from the device")
 
 
-@_models(r"cudaMemcpyToSymbol(Async)?")
+@models(r"cudaMemcpyToSymbol(Async)?")
 def _copy_to_symbol(c: Call) -> None:
     machine, to, source = c.machine, first(c[0]), first(c[1])
     c.effect("symbol")
@@ -399,13 +200,13 @@ def _copy_to_symbol(c: Call) -> None:
             )
 
 
-@_models(r"cudaMemset(Async)?")
+@models(r"cudaMemset(Async)?")
 def _fill(c: Call) -> None:
     effect = c.effect("fill", stream=c.stream(3 if "Async" in c.name else None), byte=c[1])
     c.machine.access(effect, c[0], c.number(2), writes=True)
 
 
-@_models("cudaEventRecord(WithFlags)?|cudaStreamWaitEvent")
+@models("cudaEventRecord(WithFlags)?|cudaStreamWaitEvent")
 def _order(c: Call) -> None:
     event, stream = (c[1], c.stream(0)) if "Wait" in c.name else (c[0], c.stream(1))
     c.effect("wait" if "Wait" in c.name else "record", event=event, stream=stream)
@@ -414,12 +215,12 @@ def _order(c: Call) -> None:
             each.is_awaited |= "Wait" in c.name
 
 
-@_models("cuda(Device|Stream|Event)Synchronize")
+@models("cuda(Device|Stream|Event)Synchronize")
 def _synchronize(c: Call) -> None:
     c.effect("sync", **({"stream": c.stream(0)} if "Stream" in c.name else {"event": c[0]} if c.values else {}))
 
 
-@_models("cudaEventElapsedTime|MPI_Wtime|omp_get_wtime|now|gettimeofday|clock_gettime|clock")
+@models("cudaEventElapsedTime|MPI_Wtime|omp_get_wtime|now|gettimeofday|clock_gettime|clock")
 def _clock(c: Call) -> Value:
     c.effect("clock")
     for value in c.values:
@@ -429,20 +230,20 @@ def _clock(c: Call) -> Value:
     return 0 if c.values else Symbol(real=True, why="it is a time")
 
 
-@_models("cudaFuncSetAttribute|cublasSet(MathMode|PointerMode|AtomicsMode)(_v2)?")
+@models("cudaFuncSetAttribute|cublasSet(MathMode|PointerMode|AtomicsMode)(_v2)?")
 def _setting(c: Call) -> None:
     c.effect("setting", **{str(index): value for index, value in enumerate(c.values)})
     if isinstance(handle := first(c[0]), Handle):
         handle.is_rounding |= "TF32" in c.word(1)
 
 
-@_models("cublasSetStream(_v2)?")
+@models("cublasSetStream(_v2)?")
 def _set_stream(c: Call) -> None:
     if isinstance(handle := first(c[0]), Handle):
         c.machine.store(c.machine.stream_of(handle), c.stream(1))
 
 
-@_models(r"cublas([SDH]gemm(_v2|StridedBatched)?|GemmEx)")
+@models(r"cublas([SDH]gemm(_v2|StridedBatched)?|GemmEx)")
 def _product(c: Call) -> None:
     machine, handle = c.machine, first(c[0])
     stream = machine.load(machine.stream_of(handle)) if isinstance(handle, Handle) else c.stream(None)
@@ -476,7 +277,7 @@ def _product(c: Call) -> None:
         effect.sums[Cell("", CType("__nv_bfloat16" if "FAST_16BF" in words else "__half"))] = 2
 
 
-@_models("MPI_Bcast")
+@models("MPI_Bcast")
 def _broadcast(c: Call) -> None:
     """A variable gets the root's value."""
     cell = pointer.target if isinstance(pointer := c[0], Pointer) else None
@@ -488,22 +289,22 @@ def _broadcast(c: Call) -> None:
         _other(c)
 
 
-@_models("MPI_Barrier")
+@models("MPI_Barrier")
 def _barrier(c: Call) -> None:
     c.effect("barrier")
 
 
-@_models(r"cuda(Free\w*|\w+Destroy)|nccl(MemFree|Comm(Destroy|Finalize|\w*Deregister))|cublas(Lt)?Destroy\w*")
+@models(r"cuda(Free\w*|\w+Destroy)|nccl(MemFree|Comm(Destroy|Finalize|\w*Deregister))|cublas(Lt)?Destroy\w*")
 def _release(c: Call) -> None:
     c.effect("set_up")
 
 
-@_models(r"f?printf|puts|fflush|free|nvtx\w+|cudaProfiler\w+|cuda(Get|PeekAt)LastError|\w+GetErrorString")
+@models(r"f?printf|puts|fflush|free|nvtx\w+|cudaProfiler\w+|cuda(Get|PeekAt)LastError|\w+GetErrorString")
 def _harmless(c: Call) -> None:
     c.values  # noqa: B018 - the step still has to give them
 
 
-@_models(".*")
+@models(".*")
 def _other(c: Call) -> Value:
     machine = c.machine
     pointers = [value for value in c.values if isinstance(p := first(value), Pointer) and isinstance(p.target, Buffer)]
