@@ -110,7 +110,7 @@ def _run(job: Job, folder: Path) -> wire.Report | None:
     """A report in place of the process's own, if it wrote none."""
     cpu_seconds = max(job.sim.seconds, 2) * _CPU_SLACK
     done = process.run(
-        [toolchain.prepare().runtime],
+        [toolchain.runtime()],
         seconds=cpu_seconds * _CLOCK_SLACK,
         cwd=folder,
         box=Sandbox(job.sandbox),

@@ -27,7 +27,7 @@ KERNEL_FLAGS = (
     *("-fno-builtin-memcpy", "-fno-builtin-memmove", "-fno-builtin-memset", "-fno-extern-tls-init"),
     *("-fvisibility=hidden", "-fno-gnu-unique", "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno"),
     "-fno-tree-sra",  # it would split a float4's access into four, each of them aligned
-    *("-fno-stack-protector", "-ffunction-sections", "-fdiagnostics-plain-output"),
+    *("-fno-plt", "-fno-stack-protector", "-ffunction-sections", "-fdiagnostics-plain-output"),
     # These passes take long on a flattened kernel, and gain little in code that is mostly calls of hooks.
     *("-fira-region=one", "-fno-forward-propagate", "-fno-dse", "-fno-if-conversion", "-fno-if-conversion2"),
     *("-fno-cprop-registers", "-fno-shrink-wrap", "--param=sccvn-max-alias-queries-per-access=50", "-Wno-psabi"),
@@ -101,14 +101,23 @@ class Toolchain:
 
 def prepare() -> Toolchain:
     """Ask for each use: the cache may have lost a file."""
+    builder, libraries = _builder(), cache.folder_digest(_INCLUDE / "cuco_sim/libraries")
+    with ThreadPoolExecutor() as pool:
+        program, stand_ins = pool.submit(builder.runtime), builder.stand_ins()
+        return Toolchain(builder.compiler, program.result(), stand_ins, libraries)
+
+
+def runtime() -> Path:
+    """The part of `prepare` that a run needs."""
+    return _builder().runtime()
+
+
+def _builder() -> "_Builder":
     compiler = shutil.which("g++")
     if compiler is None or sys.platform != "linux":
         raise SetupError("The simulator needs Linux and g++ 11 or later. Install it, as with `apt install g++`.")
     real = Path(compiler).resolve()
-    builder = _Builder(compiler, f"{real} {real.stat().st_mtime_ns}")
-    with ThreadPoolExecutor() as pool:
-        runtime, stand_ins = pool.submit(builder.runtime), builder.stand_ins()
-        return Toolchain(compiler, runtime.result(), stand_ins, cache.folder_digest(_INCLUDE / "cuco_sim/libraries"))
+    return _Builder(compiler, f"{real} {real.stat().st_mtime_ns}")
 
 
 @dataclass(frozen=True)

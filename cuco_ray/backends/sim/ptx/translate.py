@@ -4,6 +4,7 @@ Every register becomes a 64-bit variable. Most instructions become a call that i
 its operands' values in the order written, and that leaves its results there.
 """
 
+import functools
 import json
 import re
 import struct
@@ -25,6 +26,7 @@ _SINK = "cuco_sink"
 _INTEGER = r"(?:0[xX][\da-fA-F]+|0[bB][01]+|\d+)U?"
 
 
+@functools.lru_cache(maxsize=1024)  # the parts bring the same statements to every candidate
 def translate(inside: str, number: int) -> str:
     """For `asm(inside)`. `number` keeps its labels apart from those of the function's other statements."""
     try:
@@ -94,28 +96,31 @@ class _Translation:
         values = ", ".join(self._scalar(operand, statement) for operand in operands[1:])
         return f'{self._register(operands[0], statement)} = {_PTX}calculate("{statement.opcode}", {values});'
 
-    def _call(self, statement: Statement, instruction: Instruction, operands: list[str], more: str = "") -> str:
+    def _call(self, statement: Statement, instruction: Instruction, operands: list[str], *first: str) -> str:
         targets = self._targets(operands[0], statement) if instruction.results else []
         targets += [_SINK] * (instruction.results - len(targets))
-        values = ["0"] * len(targets)
+        values = [*first, *["0ull"] * len(targets)]
         values += [value for operand in operands[bool(targets) :] for value in self._values(operand, statement)]
         if instruction.call == "copy" and self._type(operands[-1].lstrip("! "), statement) == "pred":
             values[-1] = f"({values[-1]} ? 0 : {values[-2]})"  # the bytes to read, as in the other form
-        call = f'{_PTX}{instruction.call}({{"{statement.opcode}", cuco_values, {len(values)}}}{more});'
+        if all(target == _SINK for target in targets[1:]):
+            arguments = ", ".join([f'"{statement.opcode}"', str(len(values)), *values])
+            return f"{[*targets, _SINK][0]} = {_PTX}run({_PTX}{instruction.call}, {arguments});"
+        call = f'{_PTX}{instruction.call}({{"{statement.opcode}", cuco_values, {len(values)}}});'
         results = (f"{target} = cuco_values[{i}];" for i, target in enumerate(targets))
-        return " ".join([f"uint64_t cuco_values[] = {{{', '.join(values or '0')}}};", call, *results])
+        return " ".join([f"uint64_t cuco_values[] = {{{', '.join(values)}}};", call, *results])
 
     def _product(self, statement: Statement, instruction: Instruction, operands: list[str]) -> str:
         """wgmma works on its up to 128 accumulators in place, if they are an array's consecutive elements."""
         names, rest = [name.strip() for name in operands[0].strip("{}").split(",")], operands[1:]
         instruction = Instruction(instruction.call, instruction.operands)
         if first := self._first_of_array(names):
-            return self._call(statement, instruction, rest, f", &{first}, {len(names)}")
+            return self._call(statement, instruction, rest, f"uint64_t(&{first})", f"{len(names)}ull")
         sums = self._targets(operands[0], statement)
         return " ".join(
             [
                 f"uint32_t cuco_sums[] = {{{', '.join(f'uint32_t({name})' for name in sums)}}};",
-                self._call(statement, instruction, rest, f", cuco_sums, {len(sums)}"),
+                self._call(statement, instruction, rest, "uint64_t(cuco_sums)", f"{len(sums)}ull"),
                 *(f"{name} = cuco_sums[{i}];" for i, name in enumerate(sums)),
             ]
         )

@@ -156,8 +156,9 @@ void check_proxy(const Async& operation) {
          operation.engine.name, describe(at).c_str(), describe(writer).c_str(), site,
          shared ? ".shared::cta" : ".global");
   };
+  Tick seen = 0;
   for (const Range& range : operation.from)
-    if ((at = range.data)) each_last_write(range.data, range.bytes, check);
+    if ((at = range.data)) each_last_write(range.data, range.bytes, seen, check);
 }
 
 void carry_out(Async& operation, Key owner) {

@@ -114,6 +114,10 @@ Clock changed(const Clock& clock, Change change, Key holder) {
 Known look_up(const Clock& clock, Key agent) {
   Known found{agent};
   if (!clock) return found;
+  // An access meets the same few agents in cell after cell.
+  static std::pair<uint64_t, Known> recent[64];
+  auto& [serial, known] = recent[agent * 0x9E3779B97F4A7C15 >> 58];
+  if (serial == clock->serial && known.key == agent) return known;
   auto next = clock->begin();
   for (const Key level : {kStream, kBlock, kWarp, kLane}) {
     next = std::lower_bound(next, clock->end(), agent & level,
@@ -121,7 +125,8 @@ Known look_up(const Clock& clock, Key agent) {
     if (next == clock->end() || !same(level, next->key, agent)) break;
     if (next->key == (agent & level)) found.raise(*next);
   }
-  return found;
+  serial = clock->serial;
+  return known = found;
 }
 
 }  // namespace sim

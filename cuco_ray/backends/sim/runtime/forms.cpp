@@ -1,4 +1,6 @@
 // Decodes opcodes. Which words an instruction may have is settled when it is translated.
+#include <cstdarg>
+
 #include "ptx.h"
 
 namespace sim {
@@ -106,3 +108,15 @@ void check_alignment(const Form& form, const void* address, size_t bytes) {
 }
 
 }  // namespace sim
+
+uint64_t cuco_sim::ptx::run(void instruction(Call), const char* opcode, int count, ...) noexcept {
+  ENTER();
+  uint64_t values[count + 1];
+  va_list given;
+  va_start(given, count);
+  for (int i = 0; i < count; ++i) values[i] = va_arg(given, uint64_t);
+  va_end(given);
+  values[count] = 0;
+  instruction({opcode, values, count});
+  return values[0];
+}

@@ -31,6 +31,14 @@ struct Suspect {
 };
 std::vector<Suspect> suspects;
 
+// The latest update of a cell. Its neighbours mostly have the same history, also in the next piece of a tile.
+struct {
+  Cell before, after;
+  Stamp own;
+  int how;
+  const Allocation* memory;  // none if it cannot be repeated
+} last;
+
 inline Key owner(Stamp stamp) { return owners[stamp.tick - horizon]; }
 
 // An atomic of block scope is not atomic to another rank.
@@ -127,7 +135,7 @@ struct Checker {
     if (stamp.strong && own.strong && !out_of_scope(stamp, how)) return true;
     const Key other = owner(stamp);
     const Known known = look_up(self->clock, other);
-    if (!wrote || (stamp.strong && observed) || same(kBlock, other, self->key)) return known.ran > stamp.tick;
+    if (!wrote || observed || same(kBlock, other, self->key)) return known.ran > stamp.tick;
     // Only a plain load can be served from a stale cache.
     return (how == kRead ? known.seen : known.released_to(self->rank->index)) > stamp.tick;
   }
@@ -140,9 +148,10 @@ struct Checker {
   }
 
   void update(Cell& cell, size_t offset, int bytes) const {
-    const auto unordered = [&](const Stamp& stamp, bool wrote) {
+    const auto unordered = [&](const Stamp& stamp, bool wrote) __attribute__((always_inline)) {
       if (plainly_before(stamp)) return static_cast<const Stamp*>(nullptr);
-      return before(stamp, wrote, observes(cell.read, stamp) || observes(cell.far_read, stamp)) ? nullptr : &stamp;
+      const bool observed = stamp.strong && (observes(cell.read, stamp) || observes(cell.far_read, stamp));
+      return before(stamp, wrote, observed) ? nullptr : &stamp;
     };
     const Stamp* write = unordered(cell.write, true) ?: unordered(cell.far_write, true);
     if (!(how & kWrite)) {
@@ -173,7 +182,7 @@ struct Checker {
     Cell* all = cells(Level);
     if (end - begin == size && begin % size == 0 && all[begin / size].write.site != kSplit)
       return update(all[begin / size], begin, size);
-    Cell last_old, *last_new = nullptr;  // neighbours mostly have the same history
+    if (last.own != own || last.memory != &memory || last.how != how) last.memory = nullptr;
     for (size_t at = begin / size * size; at < end; at += size) {
       Cell& cell = all[at / size];
       if constexpr (size > 1) {
@@ -187,14 +196,14 @@ struct Checker {
         }
         if (cell.write.site == kSplit) cell = {};
       }
-      if (last_new && !memcmp(&cell, &last_old, sizeof cell)) {
-        cell = *last_new;
+      if (last.memory && !memcmp(&cell, &last.before, sizeof cell)) {
+        cell = last.after;
         continue;
       }
       const size_t suspected = suspects.size();
-      last_old = cell;
+      const Cell before = cell;
       update(cell, at, size);
-      last_new = suspects.size() == suspected ? &cell : nullptr;
+      last = {before, cell, own, how, suspects.size() == suspected ? &memory : nullptr};
     }
   }
 };
@@ -224,16 +233,16 @@ Tick unread_write(const void* at, size_t bytes) {
   return std::all_of(cells, cells + bytes / 4, unread) ? cells->write.tick : 0;
 }
 
-// Of the writes that may still matter. A run of cells that one access wrote counts once.
-void each_last_write(const void* address, size_t bytes, const std::function<void(Key, Tick, Site)>& visit) {
+// Of the writes that may still matter. A run of cells that one access wrote counts once, from call to call by `seen`.
+void each_last_write(const void* address, size_t bytes, Tick& seen, const std::function<void(Key, Tick, Site)>& visit) {
   const Allocation* memory = allocation_at(address);
   if (!memory || !memory->shadow[0]) return;
   const size_t begin = static_cast<const char*>(address) - memory->data, end = std::min(begin + bytes, memory->bytes);
-  Tick last = 0;
+  const Cell* cells = memory->shadow[0];
   for (size_t at = begin; at < end; at += 4) {
-    Stamp write = memory->shadow[0][at / 4].write;
+    Stamp write = cells[at / 4].write;
     for (int level = 1; level < 3 && write.site == kSplit; ++level) write = memory->shadow[level][at >> (2 - level)].write;
-    if (std::exchange(last, write.tick) != write.tick && write.tick >= std::max(horizon, memory->born))
+    if (std::exchange(seen, write.tick) != write.tick && write.tick >= std::max(horizon, memory->born))
       visit(owner(write), write.tick, write.site);
   }
   work += bytes / 4;

@@ -54,7 +54,29 @@ char* take_stack(size_t bytes) {
   return stack;
 }
 
-void resume(Actor& actor) {
+// Thousands of stacks do not fit the cache, so the next actors' memory is fetched while this one runs.
+// Unless it is inlined, g++ finds that it has no effect and drops the call.
+__attribute__((always_inline)) inline void prefetch(const Actor* next) {
+  if (!next) return;
+  for (int line = 0; line < 8; ++line) __builtin_prefetch(next->fiber.hot() + 64 * line);
+  for (size_t at = 0; next->next && at < sizeof(Actor); at += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(next->next) + at);
+}
+
+// Makes the next actor the running one. False if nothing is left to run, or nothing moves.
+bool advance() {
+  while (!rest_of_batch) {
+    if (events.empty()) return false;
+    const Wakeup event = events.top();
+    const bool valid = event.batch->ticket == event.ticket;
+    if (valid) modelled_time = std::max(modelled_time, event.time);
+    if (valid && turns_since_progress >= kStallTurns && since_progress() > kStallTime + 50 * delay) return false;
+    events.pop();
+    if (valid) rest_of_batch = event.batch;
+  }
+  Actor& actor = *std::exchange(rest_of_batch, rest_of_batch->next);
+  actor.next = nullptr;
+  prefetch(rest_of_batch ?: events.empty() ? nullptr : events.top().batch);
   if (!actor.stack) {
     actor.stack = take_stack(actor.stack_bytes);
     actor.fiber.prepare(actor.stack, actor.stack_bytes, actor.entry);
@@ -68,10 +90,7 @@ void resume(Actor& actor) {
   }
   tick();
   barren_turns = 0, work += 100;
-  switch_fiber(&scheduler, &actor.fiber);
-  if (actor.alive) return;
-  spare_stacks[actor.stack_bytes].push_back(actor.stack);
-  spare_actors.push_back(&actor);
+  return true;
 }
 
 // A thread needs its own latencies, and its share of its SM's throughput.
@@ -88,14 +107,6 @@ double end_of_work(Sm& sm, double instructions, double start, double slow) {
   return spent.tensor_flops
              ? std::max(end, sm.tensor_cores.serve(start, slow * spent.tensor_flops / machine.tensor_flops))
              : end;
-}
-
-// Thousands of stacks do not fit the cache, so the next actors' memory is fetched while this one runs.
-void prefetch(const Actor* next) {
-  if (!next) return;
-  for (int line = 0; line < 4; ++line) __builtin_prefetch(next->fiber.hot() + 64 * line);
-  for (size_t at = 0; next->next && at < sizeof(Actor); at += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(next->next) + at);
 }
 
 void end_turn() {
@@ -147,10 +158,14 @@ void wake(Actor* batch, double time) {
   events.push({time, batch->ticket, batch});
 }
 
+// The next actor has mostly stopped in the same call, so with no scheduler between them the CPU predicts its returns.
 void suspend(const char* blocked_at) {
   self->blocked_at = blocked_at;
   if (blocked_at && self->block) cover(self->site, kSharedSiteRan);
-  switch_fiber(&self->fiber, &scheduler);
+  Actor& last = *self;
+  ++turns_since_progress;
+  Fiber& next = last.alive && advance() ? self->fiber : scheduler;
+  if (&next != &last.fiber) switch_fiber(&last.fiber, &next);
 }
 
 void pause(double microseconds) {
@@ -217,18 +232,11 @@ void meet_hosts(const char* what, const std::function<void()>& last_one_does) {
 }
 
 void run_actors() {
-  while (!events.empty()) {
-    const Wakeup event = events.top();
-    events.pop();
-    if (event.batch->ticket != event.ticket) continue;
-    modelled_time = std::max(modelled_time, event.time);
-    if (turns_since_progress >= kStallTurns && since_progress() > kStallTime + 50 * delay) break;
-    for (rest_of_batch = event.batch; rest_of_batch; ++turns_since_progress) {
-      Actor& actor = *std::exchange(rest_of_batch, rest_of_batch->next);
-      actor.next = nullptr;
-      prefetch(rest_of_batch);
-      resume(actor);
-    }
+  while (advance()) {
+    switch_fiber(&scheduler, &self->fiber);
+    if (self->alive) break;
+    spare_stacks[self->stack_bytes].push_back(self->stack);
+    spare_actors.push_back(self);
   }
   for (const Rank& rank : ranks)
     if (rank.host->alive) report_hang();

@@ -137,18 +137,22 @@ struct Product {
   }
 
   // A lane's i-th sum. It has two neighbours in each 8 columns, in two rows that are 8 apart.
-  float sum(int lane, int i) const { return d[lane / 4 + (i & 2) * 4][i / 4 * 8 + lane % 4 * 2 + i % 2]; }
+  const float& sum(int lane, int i) const { return d[lane / 4 + (i & 2) * 4][i / 4 * 8 + lane % 4 * 2 + i % 2]; }
 } product;
 
 // Adds the product, times `sign`, to a lane's accumulators.
 void accumulate(const Kind& kind, bool saturate, uint32_t* words, int count, int lane, float sign) {
+  if (kind.family == 'f' && kind.bits == 32) {
+    typedef float Two __attribute__((vector_size(8), aligned(4), may_alias));
+    for (int i = 0; i < count; i += 2)
+      *reinterpret_cast<Two*>(words + i) += sign * reinterpret_cast<const Two&>(product.sum(lane, i));
+    return;
+  }
   for (int i = 0; i < count; ++i) {
     const float term = sign * product.sum(lane, i);
     if (kind.family != 'f') {
       const int64_t total = int32_t(words[i]) + int64_t(term);
       words[i] = saturate ? std::clamp<int64_t>(total, INT32_MIN, INT32_MAX) : total;
-    } else if (kind.bits == 32) {
-      words[i] = __builtin_bit_cast(uint32_t, __builtin_bit_cast(float, words[i]) + term);
     } else {
       const int shift = i % 2 * 16;
       words[i / 2] = (words[i / 2] & 0xFFFF0000u >> shift) | rounded(kind, kind.number(words[i / 2] >> shift) + term)
@@ -255,6 +259,7 @@ void multiply_shared(const std::vector<Actor*>& group) {
   const uint64_t* rest = parts[0] + (in_registers ? 4 : 1);
 
   const auto operation = std::make_shared<Async>(Async{kProduct});
+  operation->from.reserve(2 * (16 + form.n));
   if (in_registers)
     product.a_from_registers(parts, 0, 4, left);
   else
@@ -307,8 +312,9 @@ void cuco_sim::ptx::warp_product(Call call) {
   together({form, call.values}, multiply_registers);
 }
 
-void cuco_sim::ptx::group_product(Call call, void* sums, int count) {
+void cuco_sim::ptx::group_product(Call call) {
   ENTER();
+  const int count = call.values[1];
   const Form& form = form_of(call);
   if (form.n % 8 || form.n > kWidest || form.k * form.kind(1).bits != 256 || form.kind(1).bits != form.kind(2).bits ||
       count != form.n * form.kind(0).bits / 64)
@@ -316,7 +322,7 @@ void cuco_sim::ptx::group_product(Call call, void* sums, int count) {
   if (self->index / 128 * 128 + 128 > int(self->block->warps.size()) * 32)
     fail("crash", "wgmma needs a whole warpgroup: four warps, from a multiple of four");
   if (mode.scouting) return;
-  together({form, call.values, call.count, static_cast<uint32_t*>(sums)}, multiply_shared);
+  together({form, call.values + 2, call.count - 2, reinterpret_cast<uint32_t*>(call.values[0])}, multiply_shared);
 }
 
 void cuco_sim::ptx::commit_products(Call call) {

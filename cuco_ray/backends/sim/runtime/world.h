@@ -333,7 +333,8 @@ std::string describe(const void* address);
 bool check_races(Allocation& memory, size_t offset, size_t bytes, int how, const char* data);
 void confirm_races();
 Tick unread_write(const void* at, size_t bytes);  // of the one write that covers them, if nobody has read them since
-void each_last_write(const void* address, size_t bytes, const std::function<void(Key by, Tick, Site)>& visit);
+void each_last_write(const void* address, size_t bytes, Tick& seen,
+                     const std::function<void(Key by, Tick, Site)>& visit);
 
 // ordering.cpp
 void fold(Actor& thread);

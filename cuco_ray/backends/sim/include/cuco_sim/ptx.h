@@ -37,6 +37,8 @@ struct Call {
 __attribute__((const)) uint64_t calculate(const char* opcode, uint64_t a, uint64_t b = 0, uint64_t c = 0,
                                           uint64_t d = 0);
 uint64_t special_register(const char* name);
+// For instructions with at most one result. It spares the kernel an array, whose stores would each call a hook.
+uint64_t run(void instruction(Call), const char* opcode, int count, ...) noexcept;
 
 void load(Call), store(Call), atomic(Call), multimem_reduce(Call), multimem_put(Call), thread_fence(Call);
 void convert_address(Call), map_address(Call), rank_of_address(Call);
@@ -46,6 +48,7 @@ void mbarrier_init(Call), mbarrier_invalidate(Call), mbarrier_expect(Call), mbar
 void named_barrier(Call), warp_barrier(Call), cluster_barrier(Call), wait_for_grid(Call), sleep_for(Call), trap(Call);
 void warp_shuffle(Call), warp_elect(Call), warp_vote(Call), warp_match(Call), warp_reduce(Call), warp_active(Call);
 void load_matrices(Call), store_matrices(Call), transpose_matrix(Call), warp_product(Call);
-void group_product(Call, void* sums, int count), commit_products(Call), wait_for_products(Call);
+void group_product(Call);  // the first two values are the address and the number of the sums
+void commit_products(Call), wait_for_products(Call);
 
 }  // namespace cuco_sim::ptx
