@@ -1,11 +1,12 @@
 """Checks a kernel across the wrap of its counters, without running that long. runtime/age.cpp moves them forward."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from cuco_ray.backends.sim import wire
-from cuco_ray.backends.sim.inspection import Inspection
+from cuco_ray.backends.sim.inspection import Inspection, Request
 from cuco_ray.backends.sim.lines import Line, nearest_own_lines
 from cuco_ray.backends.sim.simulation import Cued, Result
 from cuco_ray.judge import plan
@@ -43,14 +44,25 @@ def check(inspection: Inspection) -> None:
         )
 
 
+def foreseen(inspection: Inspection) -> Iterator[Request]:
+    """The first run of `check`."""
+    ranks = inspection.setup.home.ranks
+    if ("sim", ranks) in inspection.points and _is_affordable(inspection, "sim"):
+        yield _request(inspection, "sim", LARGEST, inspection.fewest_sms(ranks), _hasty(inspection))
+
+
+def _hasty(inspection: Inspection) -> wire.Ageing:
+    edges = [value for group in inspection.constants for value in group if 50 < value < 1 << 62 and value & (value - 1)]
+    return wire.Ageing(inspection.job.sim.lifetime_steps, tuple(edges))
+
+
 def _age(inspection: Inspection, shape: str, edge: int) -> wire.Report:
     ranks = inspection.setup.home.ranks
     if not _is_affordable(inspection, shape):
         return wire.Report()
     sms = inspection.fewest_sms(ranks) if shape == "sim" else inspection.usual_sms(ranks)
     run = partial(_run, inspection, shape, edge, sms)
-    edges = [value for group in inspection.constants for value in group if 50 < value < 1 << 62 and value & (value - 1)]
-    hasty = wire.Ageing(inspection.job.sim.lifetime_steps, tuple(edges))
+    hasty = _hasty(inspection)
     result = run(hasty)
     report = result.report
     if result.finding or report.turnovers:
@@ -86,9 +98,13 @@ def _is_affordable(inspection: Inspection, shape: str) -> bool:
 
 
 def _run(inspection: Inspection, shape: str, edge: int, sms: int, ageing: wire.Ageing, *more: plan.Step) -> Result:
+    return inspection.run(*_request(inspection, shape, edge, sms, ageing, *more))
+
+
+def _request(inspection: Inspection, shape: str, edge: int, sms: int, ageing: wire.Ageing, *more: plan.Step) -> Request:
     ranks = inspection.setup.home.ranks
     # A wait that ends too early shows only if the other side is late.
     same = Cued(Draw(2, edge), Disturbance.PAUSED, ranks - 1, optional=True, ageing=True)
     steps = [*plan.opening(), replace(same, aligned=True), *[same] * _MOST_STEPS, *more]
     seconds = max(_BUDGET * inspection.job.sim.probe_seconds, 2)  # the same at each depth, so results are shared
-    return inspection.run(shape, ranks, steps, inspection.mode(seconds, ageing), sms)
+    return Request(shape, ranks, steps, inspection.mode(seconds, ageing), sms)

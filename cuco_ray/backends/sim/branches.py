@@ -5,8 +5,9 @@ leaves out, and the shape is then shrunk for as long as it still reaches that co
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection
@@ -20,7 +21,8 @@ from cuco_ray.judge.finding import Finding
 _SPARE_BYTES = 8 << 20  # the most for a shape that need not be run
 _SCOUTED_BYTES = 900 << 20  # of address space; the runtime has 2 GiB, for scratch too
 _MOST_LAUNCHES = 12
-_TIMED_SCOUT, _OTHER_SCOUT = 0.25, 0.03  # seconds of work for each launch
+_WAVES_BYTES = 2 << 20
+_TIMED_SCOUT, _BOUNDS_SCOUT, _OTHER_SCOUT = 0.25, 0.1, 0.03  # seconds of work for each launch
 _BUDGET, _SPARE_RUN = 2, 20  # times sim.probe_seconds: for all shapes that are not timed, and for one run of one
 _STRETCH, _STRETCH_RUN = 8, 4  # how many times longer a dimension gets, if that takes at most so many sim.probe_seconds
 
@@ -30,12 +32,17 @@ class Scout:
     sms: int
     seconds: float
     host_only: bool = False
+    budget: float = _BUDGET  # times sim.probe_seconds, for a run of what it finds
 
 
 @dataclass(frozen=True)
 class Reached:
     blocks: frozenset[int] = frozenset()
     shared: frozenset[int] = frozenset()  # sites that synchronise or touch a peer, or that the simulator cannot run
+    strays: bool = False  # an access was out of bounds
+
+    def has(self, sites: frozenset[int]) -> bool:
+        return sites <= self.blocks | self.shared
 
 
 class Branches:
@@ -64,6 +71,30 @@ class Branches:
                 cheap = [dims for one in sizes if self._is_cheap(ladder, dims := miniature | {dim: one}, _STRETCH_RUN)]
                 if cheap and self._inspection.work < self._limit:
                     self._run(ladder, cheap[-1], timed=False)
+
+    def check_last_waves(self) -> None:
+        """Scouting never sees a large launch end. Five tiles along one dimension leave SMs idle in the last wave."""
+        inspection, ranks = self._inspection, self._setup.home.ranks
+        scout, start = Scout(inspection.usual_sms(ranks), _TIMED_SCOUT, budget=_STRETCH_RUN), inspection.work
+        for name in self._timed:
+            ladder = self._ladder(name, ranks)
+            rung = ladder.within(_WAVES_BYTES)
+            for dim, size in rung.items():
+                dims = rung | {dim: ladder.size(dim, max((size & -size) // 2, 1), 5 * size // 2)}
+                affordable = inspection.work < min(start + _BUDGET * inspection.probe_seconds, self._limit)
+                if affordable and dims != rung and ladder.bytes(dims) <= _SPARE_BYTES:
+                    self._confirm(self._ladder(name, ranks, dims), scout, timed=False)
+
+    def check_bounds(self) -> None:
+        """A stray access of a scout may come from its zeros. It counts if it recurs on real inputs."""
+        home, inspection = self._setup.home, self._inspection
+        for name in self._timed:
+            ladder = self._ladder(name, home.ranks, self._ladder(name, home.ranks).within(_SCOUTED_BYTES))
+            scout = Scout(home.sms, _BOUNDS_SCOUT)
+            if (reached := self._scout(ladder, ladder.top, scout)) and reached.strays:
+                dims = self._shrink(ladder, scout, lambda reached: reached.strays, _BUDGET * inspection.probe_seconds)
+                if ladder.bytes(dims) <= MAX_BYTES_PER_RANK:
+                    self._run(ladder, dims, timed=False, sms=home.sms)
 
     def check_others(self, other_ranks: list[int]) -> None:
         """The other shapes, and the timed ones at other rank counts, as far as the budget goes."""
@@ -145,8 +176,9 @@ class Branches:
         # The kernel's own code that synchronises or touches a peer must run. The rest runs if that is cheap.
         for wanted in filter(None, dict.fromkeys([shared | blocks, shared])):
             must = timed and wanted == shared and self._has_own(shared)
-            dims = self._shrink(ladder, scout, wanted, math.inf if must else _BUDGET * inspection.probe_seconds)
-            budget = _SPARE_RUN / 2 if timed and wanted == shared else _BUDGET
+            seconds = math.inf if must else _BUDGET * inspection.probe_seconds
+            dims = self._shrink(ladder, scout, partial(Reached.has, sites=wanted), seconds)
+            budget = _SPARE_RUN / 2 if timed and wanted == shared else scout.budget
             affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims, budget)
             if affordable and self._run(
                 ladder, dims, timed=timed, sms=scout.sms if scout.host_only else None, must=must
@@ -245,19 +277,20 @@ class Branches:
         for _ in range(_MOST_LAUNCHES):
             how = wire.Mode(scout.seconds * 1e9, scouting=True, skipped_launches=skipped)
             report = inspection.scout(shape, ranks, scout.sms, how)
-            reached = Reached(reached.blocks.union(report.blocks), reached.shared.union(report.shared_sites))
+            strays = reached.strays or report.cause == "out of bounds"
+            reached = Reached(reached.blocks.union(report.blocks), reached.shared.union(report.shared_sites), strays)
             stepped |= not report.cause or report.failed_step == 0 or report.launches > 0
             if (skipped := report.unfinished_launch + 1) in (0, report.launches):
                 break
         self._scouted[key] = reached if stepped else None
         return self._scouted[key]
 
-    def _shrink(self, ladder: Ladder, scout: Scout, wanted: frozenset[int], seconds: float) -> Dims:
+    def _shrink(self, ladder: Ladder, scout: Scout, wanted: Callable[[Reached], bool], seconds: float) -> Dims:
         limit = self._inspection.work + seconds
 
         def reaches(dims: Dims) -> bool:
             reached = self._scout(ladder, dims, scout)
-            return reached is not None and wanted <= reached.blocks | reached.shared
+            return reached is not None and wanted(reached)
 
         dims, miniature = ladder.top, self._miniature(ladder)
         # Small shapes are scouted soonest, so all dimensions grow together first.

@@ -2,17 +2,18 @@
 
 import os
 import random
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 from cuco_ray.backends.sim import age, pauses
 from cuco_ray.backends.sim.branches import Branches
-from cuco_ray.backends.sim.compiler import compile_kernel
-from cuco_ray.backends.sim.inspection import Failed, Inspection, Setup
+from cuco_ray.backends.sim.guards import Guards
+from cuco_ray.backends.sim.inspection import Inspection, Request, Setup
 from cuco_ray.backends.sim.machine import GPU_SMS, simulated_ranks
 from cuco_ray.backends.sim.simulation import Cued
 from cuco_ray.judge import plan
-from cuco_ray.judge.finding import Finding
-from cuco_ray.model.verdict import Depth, Verdict
+from cuco_ray.model.verdict import Depth
 
 _REST_EVERY = 20  # steps of the long run; at a rest the runtime drops its history, and may stop
 _FEWEST_SIZES, _MOST_SIZES = 24, 128
@@ -38,44 +39,32 @@ def carry_out(inspection: Inspection, depth: Depth, arch: str) -> None:
     share = 1 if depth == "final" else min(_CHEAP_STEP / step_seconds, 1)
     inspection.probe_seconds *= share
     checks = _plan(inspection, int(inspection.probe_seconds / step_seconds), share)
-    for check in checks:
-        if check.ranks == ranks and not check.long and (check.depth == "quick" or depth != "quick"):
-            inspection.require(inspection.run(check.shape, ranks, check.steps))
-    if depth == "full":
-        _check_deeper(inspection, checks, share)
-    elif depth == "final":
-        with _Final(inspection, arch) as final:
-            _check_deeper(inspection, checks, share, final)
+    if depth == "quick":
+        return _run_all(inspection, [check for check in checks if check.depth == "quick"])
+    # What runs ahead is wasted on a kernel that fails, and cheap steps leave little to gain.
+    with _SpareCores(wanted=step_seconds > _CHEAP_STEP or depth == "final") as spare:
+        _check_deeper(inspection, checks, share, spare, Guards(inspection, arch, spare) if depth == "final" else None)
 
 
-class _Final(ThreadPoolExecutor):
-    """Nothing else runs beside a final check, so it has the other cores too. One of them makes a second build."""
+class _SpareCores(ThreadPoolExecutor):
+    """They start the runs that the check will ask for, which changes no result."""
 
-    def __init__(self, inspection: Inspection, arch: str) -> None:
-        super().__init__(min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_SPARE_CORES))
-        self._passed = inspection
-        self._guarded = self.submit(compile_kernel, inspection.job, inspection.build.source, arch, guard_locals=True)
+    def __init__(self, *, wanted: bool) -> None:
+        cores = min(len(os.sched_getaffinity(0)) - 1, _MOST_SPARE_CORES)
+        super().__init__(max(cores, 1))
+        self._wanted = wanted and cores > 0
 
     def __exit__(self, *_: object) -> None:
         self.shutdown(cancel_futures=True)
 
-    def check_locals(self) -> None:
-        """At the shapes that have passed. An index beyond a thread's own array shows only in the second build."""
-        passed, guarded = self._passed, self._guarded.result()
-        if isinstance(guarded, Verdict):
-            raise Failed(Finding("machine" if guarded.retry else "unchecked", guarded.message))
-        inspection = Inspection(passed.setup, guarded, passed.job.sim.seconds)
-        runs = [
-            (shape, ranks, plan.opening()[:1], passed.usual_sms(ranks))
-            for (shape, ranks), work in passed.step_work.items()
-            if shape == "sim" or work < passed.probe_seconds / 4
-        ]
-        for run in reversed(runs[1:]):
-            inspection.foresee(self, *run)
-        for run in runs:
-            result = inspection.attempt(*run)
-            if result.finding and result.finding.cause == "out of bounds":
-                inspection.require(result)
+    def foresee(self, inspection: Inspection, runs: Iterable[Request]) -> None:
+        for run in runs if self._wanted else ():
+            inspection.foresee(self, run)
+
+
+def _run_all(inspection: Inspection, checks: list[plan.Check]) -> None:
+    for check in checks:
+        inspection.require(inspection.run(check.shape, check.ranks, check.steps))
 
 
 def _plan(inspection: Inspection, affordable_steps: int, share: float) -> list[plan.Check]:
@@ -101,41 +90,54 @@ def _other_ranks(setup: Setup) -> list[int]:
     return [ranks for ranks in counts if ranks != home.ranks and ranks % (home.ranks // home.team_size) == 0]
 
 
-def _check_deeper(inspection: Inspection, checks: list[plan.Check], share: float, final: _Final | None = None) -> None:
+def _check_deeper(
+    inspection: Inspection, checks: list[plan.Check], share: float, spare: _SpareCores, guards: Guards | None
+) -> None:
+    """Only the final check has `guards`."""
     setup, job, ranks = inspection.setup, inspection.job, inspection.setup.home.ranks
     elsewhere = sorted((check for check in checks if check.ranks != ranks), key=lambda check: check.ranks)
+    early = [check for check in checks if check.ranks == ranks and not check.long] + elsewhere[:1]
     other_ranks, dear = [check.ranks for check in elsewhere], share <= _DEAR_SHARE
+    real_sms = setup.home.sms if setup.beside_gpu or job.sms else GPU_SMS
+    many_sms = min(real_sms, GPU_SMS // 4) if dear else real_sms
+    fewest_ranks = min([ranks, *(count for count in other_ranks if count > 1)])
+
+    def requests(some: list[plan.Check]) -> list[Request]:
+        return [Request(check.shape, check.ranks, check.steps) for check in some]
+
+    # The spare cores work from the end of each stretch, and this one from its start.
+    if many_sms > inspection.usual_sms(fewest_ranks):
+        spare.foresee(inspection, [Request("sim", fewest_ranks, plan.opening()[:1], sms=many_sms)])
+    spare.foresee(inspection, requests(early[:1:-1]))
+    _run_all(inspection, early)
+
     long = next(check for check in checks if check.long)
     steps = [Cued(**vars(one), optional=at >= 2, aligned=at % _REST_EVERY == 2) for at, one in enumerate(long.steps)]
     how, sms = inspection.mode(job.sim.long_run_seconds * share), inspection.fewest_sms(ranks)
-    if final:
-        for check in elsewhere[1:]:
-            inspection.foresee(final, check.shape, check.ranks, check.steps, inspection.usual_sms(check.ranks))
-        inspection.foresee(final, long.shape, ranks, steps, sms, how)
+    long_run = [] if dear else [Request(long.shape, ranks, steps, how, sms)]
+    spare.foresee(inspection, [*requests(elsewhere[1:]), *long_run])
+    spare.foresee(inspection, chain(age.foreseen(inspection), pauses.foreseen(inspection)))
 
-    for check in elsewhere[:1]:
-        inspection.require(inspection.run(check.shape, check.ranks, check.steps))
-    real_sms = setup.home.sms if setup.beside_gpu or job.sms else GPU_SMS
-    fewest_ranks = min([ranks, *(count for count in other_ranks if count > 1)])
-    _with_real_sms(inspection, fewest_ranks, min(real_sms, GPU_SMS // 4) if dear else real_sms)
+    _with_real_sms(inspection, fewest_ranks, many_sms)
     branches = Branches(inspection)
     branches.check_timed(real_sms)
-    if final:
+    if guards:
         branches.check_long_loops()
-        final.check_locals()
-    for check in elsewhere[1:]:
-        inspection.require(inspection.run(check.shape, check.ranks, check.steps))
+        branches.check_last_waves()
+        guards.check_passed()
+        guards.check_timed()
+    _run_all(inspection, elsewhere[1:])
     if not dear:
         branches.check_others(other_ranks)
     branches.leave_notes()
-    if final:
-        final.check_locals()
+    if guards:
+        guards.check_passed()
     pauses.check(inspection)
     for check in (check for check in checks if (last := check.steps[-1].draw).sizes and not last.values.value):
         pauses.between_sizes(inspection, check)
     age.check(inspection)
-    if not dear:
-        inspection.require(inspection.run(long.shape, ranks, steps, how, sms))
+    for run in long_run:
+        inspection.require(inspection.run(*run))
 
 
 def _with_real_sms(inspection: Inspection, ranks: int, sms: int) -> None:

@@ -37,7 +37,7 @@ _GAP = re.compile(
 )
 
 
-def compile_kernel(job: Job, source: str, arch: str = DEFAULT_ARCH, *, guard_locals: bool = False) -> Build | Verdict:
+def compile_kernel(job: Job, source: str, arch: str = DEFAULT_ARCH, *, guarded: bool = False) -> Build | Verdict:
     """Device code takes the branches that it would take on a GPU of `arch`. Guards take half as long again to build."""
     tools, files = toolchain.prepare(), {**headers.included(source, job), "kernel.cu": source}
     host_macros, device_macros = _macros(arch)
@@ -57,7 +57,7 @@ def compile_kernel(job: Job, source: str, arch: str = DEFAULT_ARCH, *, guard_loc
 
     linker = ["--as-needed", "--gc-sections", "--undefined=cuco_sim_first_thread_local"]
     linker += [f"--wrap={name}" for name in toolchain.WRAPPED]
-    guards = ["-fsanitize=object-size"] if guard_locals else []
+    guards = ["-fsanitize=object-size,bounds-strict"] if guarded else []
     commands = [
         [tools.compiler, *toolchain.KERNEL_FLAGS, *guards, "-fmax-errors=20", "-c", "kernel.ii"],
         # Linking apart keeps ThreadSanitizer's library out. What nothing reaches is dropped, with its imports.

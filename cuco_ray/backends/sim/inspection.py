@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 
 from cuco_ray.backends.interface import Build
 from cuco_ray.backends.sim import wire
@@ -37,27 +38,45 @@ class Failed(Exception):
         self.finding = finding
 
 
+class Request(NamedTuple):
+    """The arguments of Inspection.run."""
+
+    shape: str
+    ranks: int
+    steps: Sequence[Step]
+    how: wire.Mode | None = None
+    sms: int | None = None
+
+
 class _Run:
     """One process of the simulator. It may start early, on another core; all else stays in the caller's thread."""
 
     def __init__(self, simulation: Simulation, build: _Loaded, machine: Machine, steps: Steps, how: wire.Mode) -> None:
-        self._simulate = partial(simulation.simulate, Build(*build), machine, steps, how)
-        self._judge = partial(simulation.result, machine, steps)
-        self._started: Future[Outcome] | None = None
-        self._result: Result | None = None
+        self._simulate = partial(simulation.simulate, Build(*build), machine, steps)
+        self._judge, self._how = partial(simulation.result, machine, steps), how
+        self._started: dict[float, Future[Outcome]] = {}  # by the limit on work, like the next
+        self._results: dict[float, Result] = {}
 
-    def start(self, pool: Executor) -> None:
-        if not self._result and not self._started:
-            self._started = pool.submit(self._simulate)
+    def start(self, pool: Executor, limit: float) -> None:
+        if not self._known(limit) and limit not in self._started:
+            self._started[limit] = pool.submit(self._within, limit)
 
-    def result(self, ignored: Sequence[str]) -> Result:
-        if not self._result:
-            started, self._started = self._started, None
-            result = self._judge(started.result() if started and not started.cancel() else self._simulate(), ignored)
+    def result(self, limit: float, ignored: Sequence[str]) -> Result:
+        if not (result := self._known(limit)):
+            started = self._started.pop(limit, None)
+            result = self._judge(started.result() if started and not started.cancel() else self._within(limit), ignored)
             if result.finding and result.finding.cause == "machine":
                 raise Failed(result.finding)
-            self._result = result
-        return self._result
+            self._results[limit] = result
+        return result
+
+    def _within(self, limit: float) -> Outcome:
+        return self._simulate(replace(self._how, work_limit=limit))
+
+    def _known(self, limit: float) -> Result | None:
+        """A limit that a run has not reached makes no difference to it."""
+        passed = (one for one in self._results.values() if not one.report.cause and one.report.work <= limit)
+        return self._results.get(limit) or next(passed, None)
 
 
 class Setup:
@@ -206,18 +225,18 @@ class Inspection:
         simulation, run = self._run(*key)
         if simulation.lacks_baseline and not self._goes_without_baseline(simulation, shape, steps):
             return Result(wire.Report(), None, ())
-        result = run.result(_ROUNDING if self.setup.beside_gpu else ())
+        result = run.result(how.work_limit, _ROUNDING if self.setup.beside_gpu else ())
         self._results[key] = self._results[*key[:-1], replace(how, tracing=False)] = result
         self.work += result.report.work / 1e9
         if not result.finding:
             self._record(shape, ranks, result)
         return result
 
-    def foresee(
-        self, pool: Executor, shape: str, ranks: int, steps: Sequence[Step], sms: int, how: wire.Mode | None = None
-    ) -> None:
-        """Starts what `attempt` will ask for. That changes no result."""
-        self._run(shape, ranks, tuple(steps), sms, how or self.mode())[1].start(pool)
+    def foresee(self, pool: Executor, run: Request) -> None:
+        """Starts what `run` or `attempt` will ask for. That changes no result."""
+        key = (run.shape, run.ranks, tuple(run.steps), run.sms or self.usual_sms(run.ranks), run.how or self.mode())
+        if key not in self._results:
+            self._run(*key)[1].start(pool, key[-1].work_limit)
 
     def scout(self, shape: str, ranks: int, sms: int, how: wire.Mode) -> wire.Report:
         report = self.setup.scout((self.build.source, self.build.binary), self.setup.machine(ranks, sms), shape, how)
@@ -230,7 +249,7 @@ class Inspection:
     def _run(self, shape: str, ranks: int, steps: Steps, sms: int, how: wire.Mode) -> tuple[Simulation, _Run]:
         setup, build = self.setup, (self.build.source, self.build.binary)
         simulation = setup.simulation(shape, ranks, tuple(plan.draws_of(steps)), isinstance(steps[-1], Cued))
-        return simulation, setup.run(simulation, build, setup.machine(ranks, sms), steps, how)
+        return simulation, setup.run(simulation, build, setup.machine(ranks, sms), steps, replace(how, work_limit=0))
 
     def _goes_without_baseline(self, simulation: Simulation, shape: str, steps: Sequence[Step]) -> bool:
         failure, setup = simulation.baseline_failure, self.setup

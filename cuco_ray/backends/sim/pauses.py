@@ -7,10 +7,10 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from cuco_ray.backends.sim.inspection import Inspection, Point
+from cuco_ray.backends.sim.inspection import Inspection, Point, Request
 from cuco_ray.backends.sim.simulation import Cued
 from cuco_ray.judge import plan
 from cuco_ray.judge.plan import Disturbance, Draw
@@ -21,30 +21,48 @@ _BUDGET = 6  # times sim.probe_seconds
 _GROUP = 8  # paused steps between two rests
 
 Pause = tuple[Sizes, int, int]  # with the site and the block
+Points = Mapping[tuple[int, int], Point]  # by rank and site
 
 
 def check(inspection: Inspection) -> None:
     """At the points that the earlier checks have reached, each at the first shape that has it."""
-    job, home = inspection.job, inspection.setup.home
+    home = inspection.setup.home
     reached, paused = inspection.new_points(), set[tuple[int, int, int]]()
     # What is left for every rank's turn at every point, and for the rounds after that.
     for_turns, for_more = _BUDGET * inspection.probe_seconds, inspection.probe_seconds
     for (shape, ranks), points in sorted(reached.items(), key=lambda item: item[0][1] != home.ranks):
-        step_work, sites = inspection.step_work[shape, ranks], {site for _, site in points}
-        required = ranks == home.ranks and shape in inspection.timed and len(sites) * step_work < job.sim.seconds / 6
-        turns = min(2 * len(points) * step_work, for_turns / 2) if ranks == home.ranks else 0
-        seconds = max(turns, for_more / 2)
-        if not required and seconds < _GROUP * step_work:
+        if not (run := _request(inspection, shape, ranks, points, for_turns, for_more)):
             continue
-        steps = _steps(points, ranks, random.Random(job.sim.seed), required=required)
-        sms = inspection.fewest_sms(ranks) if shape == "sim" else None
-        report = inspection.require(inspection.run(shape, ranks, steps, inspection.mode(seconds), sms)).report
+        report = inspection.require(inspection.run(*run)).report
         for_turns, for_more = for_turns - report.work / 1e9, for_more - min(report.work / 1e9, for_more / 2)
-        ran = (steps[output.step] for output in report.outputs)
-        paused |= {(ranks, step.victim, step.pause_site) for step in ran if step.pause_site}
+        ran = (run.steps[output.step] for output in report.outputs)
+        paused |= {(ranks, step.victim, step.pause_site) for step in ran if isinstance(step, Cued) and step.pause_site}
     if reached_at_home := sum(len(points) for (_, ranks), points in reached.items() if ranks == home.ranks):
         tried = sum(key[0] == home.ranks for key in paused)
         inspection.note(f"ranks paused in turn at {tried} of their {reached_at_home} synchronising accesses")
+
+
+def foreseen(inspection: Inspection) -> Iterator[Request]:
+    """The first run of `check`, unless a check in between reaches further points at its shape."""
+    probe = inspection.probe_seconds
+    for (shape, ranks), points in itertools.islice(inspection.points.items(), 1):
+        if run := _request(inspection, shape, ranks, points, _BUDGET * probe, probe):
+            yield run
+
+
+def _request(
+    inspection: Inspection, shape: str, ranks: int, points: Points, for_turns: float, for_more: float
+) -> Request | None:
+    """None if the budget does not reach."""
+    job, at_home = inspection.job, ranks == inspection.setup.home.ranks
+    step_work, sites = inspection.step_work[shape, ranks], {site for _, site in points}
+    required = at_home and shape in inspection.timed and len(sites) * step_work < job.sim.seconds / 6
+    seconds = max(min(2 * len(points) * step_work, for_turns / 2) if at_home else 0, for_more / 2)
+    if not required and seconds < _GROUP * step_work:
+        return None
+    steps = _steps(points, ranks, random.Random(job.sim.seed), required=required)
+    sms = inspection.fewest_sms(ranks) if shape == "sim" else None
+    return Request(shape, ranks, steps, inspection.mode(seconds), sms)
 
 
 def between_sizes(inspection: Inspection, sweep: plan.Check) -> None:
@@ -58,7 +76,7 @@ def between_sizes(inspection: Inspection, sweep: plan.Check) -> None:
     inspection.require(inspection.run(sweep.shape, sweep.ranks, [*sweep.steps[:opening], *steps], how))
 
 
-def _steps(points: Mapping[tuple[int, int], Point], ranks: int, chance: random.Random, *, required: bool) -> list[Cued]:
+def _steps(points: Points, ranks: int, chance: random.Random, *, required: bool) -> list[Cued]:
     """Each site on one rank; as the budget allows, on the others, and then between other sizes and in single blocks."""
     sites = list(dict.fromkeys(site for _, site in points))
     first, turns, mixed, blocks = (defaultdict[int, list[Pause]](list) for _ in range(4))  # by rank

@@ -149,6 +149,18 @@ def test_the_final_check_finds_a_race_that_needs_a_larger_size_but_no_other_line
     expect(verdict, "n=131072.*writes it at line 7.*stand in for the shape default")
 
 
+def test_the_final_check_finds_an_index_that_leaves_a_threads_array_only_near_the_timed_size(simulator):
+    source = simulator.blank(device="float own[4] = {}; own[s.n >> 16] = 1; tile[threadIdx.x] = own[s.rank];")
+    verdict = simulator.judge(source, "final", n=200, listed={"default": 1 << 20}, sim={"long_run_seconds": 0})
+    expect(verdict, "n=262144.*local variable beyond its end.*stand in for the shape default")
+
+
+def test_the_final_check_finds_a_race_in_a_last_wave_that_leaves_sms_idle(simulator):
+    source = simulator.blank(device=f"if (const int tiles = s.n / 65536; tiles > gridDim.x * 2 && tiles % 4) {RACE}")
+    verdict = simulator.judge(source, "final", n=200, listed={"default": 1 << 20}, sim={"long_run_seconds": 0})
+    expect(verdict, "writes it at line 7.*stand in for the shape default")
+
+
 def test_a_kernel_may_count_on_what_holds_for_its_listed_shapes(simulator):
     source = simulator.blank(host="assert(s.n == 200 || s.n > 40000);")
     verdict = judge(simulator, source, listed={"default": 1 << 16})

@@ -139,3 +139,18 @@ def test_the_final_check_sees_an_index_beyond_a_threads_own_array(simulator, cou
     verdict = simulator.judge(simulator.blank(device=fill), "final", n=20, sim={"long_run_seconds": 0})
     assert verdict.cause == cause, verdict.message
     assert not cause or "own[0][i] =" in verdict.message
+
+
+def test_the_final_check_sees_an_index_beyond_an_array_on_the_host(simulator):
+    host = "static struct { int sizes[2], next; } table; table.sizes[s.rank + 1] = s.n;"
+    verdict = simulator.judge(simulator.blank(host=host), "final", n=20, sim={"probe_seconds": 0})
+    assert verdict.cause == "out of bounds", verdict.message
+    assert "takes element 2 of an array of the type 'int [2]'" in verdict.message
+    assert "table.sizes[s.rank + 1]" in verdict.message
+
+
+@pytest.mark.parametrize(("last", "cause"), [("s.rank", ""), ("s.rank + 1", "out of bounds")])
+def test_a_call_may_not_leave_its_result_beyond_an_array(simulator, last, cause):
+    verdict = simulator.judge(simulator.blank(host=f"cudaEvent_t made[2]; cudaEventCreate(&made[{last}]);"), n=20)
+    assert verdict.cause == cause, verdict.message
+    assert not cause or "cudaEventCreate(&made" in verdict.message

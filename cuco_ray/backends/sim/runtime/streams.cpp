@@ -200,17 +200,17 @@ cudaStream_t side_stream() {
 
 }  // namespace sim
 
-cudaError_t cudaStreamCreate(cudaStream_t* stream) {
+cudaError_t cudaStreamCreate(cuco_sim::Out<cudaStream_t> stream) {
   ENTER();
   *stream = side_stream();
   return cudaSuccess;
 }
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+cudaError_t cudaStreamCreateWithFlags(cuco_sim::Out<cudaStream_t> stream, unsigned) {
   ENTER();
   *stream = side_stream();
   return cudaSuccess;
 }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+cudaError_t cudaStreamCreateWithPriority(cuco_sim::Out<cudaStream_t> stream, unsigned, int) {
   ENTER();
   *stream = side_stream();
   return cudaSuccess;
@@ -246,11 +246,11 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
 }
 
 // Events are never freed: a captured step may outlive them.
-cudaError_t cudaEventCreate(cudaEvent_t* event, unsigned) {
+cudaError_t cudaEventCreate(cuco_sim::Out<cudaEvent_t> event, unsigned) {
   *event = new CUevent_st;
   return cudaSuccess;
 }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
+cudaError_t cudaEventCreateWithFlags(cuco_sim::Out<cudaEvent_t> event, unsigned) { return cudaEventCreate(event); }
 cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {

@@ -215,19 +215,19 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t, ncclWindow_t) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int lsa_rank, void** pointer) {
+ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int lsa_rank, cuco_sim::Out<void*> pointer) {
   if (!window || lsa_rank < 0 || lsa_rank >= machine.team_size) return ncclInvalidArgument;
   *pointer = cuco_sim::window_pointer(window, offset, lsa_rank);
   return ncclSuccess;
 }
 
-ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, void** pointer) {
+ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, cuco_sim::Out<void*> pointer) {
   if (!window || peer < 0 || peer >= machine.ranks) return ncclInvalidArgument;
   *pointer = ranks[peer].team_first() == self->rank->team_first() ? address_in(window, offset, peer) : nullptr;
   return ncclSuccess;
 }
 
-ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void** pointer) {
+ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, cuco_sim::Out<void*> pointer) {
   *pointer = cuco_sim::multimem_pointer(window, offset, {machine.multimem ? arena + max_ranks * kRankBytes : nullptr});
   return window ? ncclSuccess : ncclInvalidArgument;
 }

@@ -31,7 +31,6 @@ constexpr int max_ranks = 8;
 constexpr size_t dynamic_shared_length = 262147;
 
 [[noreturn]] void unsupported(const char* construct);
-[[noreturn]] void reject(const char* cause, const char* format, ...) __attribute__((format(printf, 2, 3)));
 
 // Names the calling thread's wait in the report of a hang, until it is called with null. -1 stands for no peer.
 void waiting_for(const char* what, int peer = -1, int counter = 0, uint64_t expected = 0);

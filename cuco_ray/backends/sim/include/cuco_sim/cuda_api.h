@@ -9,6 +9,27 @@
 #define CUDARTAPI
 #define CUDART_CB
 
+namespace cuco_sim {
+
+[[noreturn]] void reject(const char* cause, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+#if !__has_builtin(__builtin_dynamic_object_size)
+#define __builtin_dynamic_object_size __builtin_object_size
+#endif
+
+// Where a call leaves a handle, often in an array with one for each peer. No hook sees the runtime's own store.
+template <class T> struct Out {
+  T* place;
+
+  __attribute__((always_inline)) Out(T* place) : place(place) {
+    if (__builtin_dynamic_object_size(place, 1) < sizeof(T))
+      reject("out of bounds", "host code has a call leave its result beyond the end of an array");
+  }
+  T& operator*() const { return *place; }
+};
+
+}  // namespace cuco_sim
+
 struct uint3 {
   unsigned x, y, z;
 };
@@ -168,16 +189,16 @@ cudaError_t cudaMemset(void* to, int byte, size_t bytes);
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t = nullptr);
 cudaError_t cudaMemset2DAsync(void* to, size_t pitch, int byte, size_t width, size_t height, cudaStream_t = nullptr);
 
-cudaError_t cudaStreamCreate(cudaStream_t*);
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned flags);
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t*, unsigned flags, int priority);
+cudaError_t cudaStreamCreate(cuco_sim::Out<cudaStream_t>);
+cudaError_t cudaStreamCreateWithFlags(cuco_sim::Out<cudaStream_t>, unsigned flags);
+cudaError_t cudaStreamCreateWithPriority(cuco_sim::Out<cudaStream_t>, unsigned flags, int priority);
 cudaError_t cudaStreamDestroy(cudaStream_t);
 cudaError_t cudaStreamSynchronize(cudaStream_t);
 cudaError_t cudaStreamQuery(cudaStream_t);
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*);
 cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned flags = 0);
-cudaError_t cudaEventCreate(cudaEvent_t*, unsigned flags = 0);
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned flags);
+cudaError_t cudaEventCreate(cuco_sim::Out<cudaEvent_t>, unsigned flags = 0);
+cudaError_t cudaEventCreateWithFlags(cuco_sim::Out<cudaEvent_t>, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t);
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t = nullptr);
 cudaError_t cudaEventSynchronize(cudaEvent_t);
