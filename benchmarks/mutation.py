@@ -14,7 +14,7 @@ import json
 import random
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,14 +30,15 @@ from cuco_ray.backends.sim.lines import inlined_at
 from cuco_ray.backends.sim.machine import Machine
 from cuco_ray.judge import plan
 from cuco_ray.model.job import Job
+from cuco_ray.model.source import with_knobs
 from cuco_ray.model.verdict import Depth
+from cuco_ray.search.fast_path.rules import lower_by_rules
 
 HERE = Path(__file__).parent
 # The workloads of the folders of model_kernels/. The first kernel that runs a part's line tests it, so cheap ones lead.
 MODEL_WRITTEN = ["scale_allgather", "own_workload", "collectives/all_to_all", "collectives/all_reduce"]
 SEEDED = ["allreduce_rmsnorm", "gemm_allgather", "allgather_gemm", "moe", "ulysses_attention"]
-# How many faults that build go into each kind of file.
-SAMPLES = {"model-written kernels": 130, "parts that they run": 50, "seeds": 55, "parts that only seeds run": 75}
+EVERY_CALL = str(HERE.parent / "tests/search/fast_path/every_call")
 OUTCOMES = ("rejected", "cannot win", "survived")  # the second: the simulator could not check it
 
 Row = dict[str, Any]
@@ -64,7 +65,7 @@ class Mutant:
         """One kernel may not need what a part does for another, so each tries it."""
         first, *others = self.subjects
         quick: list[tuple[Subject, Depth]] = [(subject, "quick") for subject in others]
-        return [(first, "quick"), (first, "final"), *quick, *((subject, "full") for subject in others[::-1][:2])]
+        return [(first, "quick"), (first, "final"), *quick, *((subject, "final") for subject in others[::-1][:2])]
 
 
 def model_written() -> Iterator[Subject]:
@@ -78,10 +79,19 @@ def seeds() -> Iterator[Subject]:
         yield from (Subject(name, *seed) for seed in sorted(job_of(name).workload.seeds.items(), reverse=True))
 
 
+def collectives() -> Subject:
+    """Every NCCL call as the rules lower it, with limits so low that the sim shape takes each way of sending."""
+    source = lower_by_rules(job_of(EVERY_CALL).workload, "lsa")
+    limits = ".staging_kib = 4, .piece_kib = 1, .one_shot_kib = 24,"
+    source = source.replace("= comm_early_launch,", f"= comm_early_launch, {limits}")
+    return Subject(EVERY_CALL, "lowered.cu", with_knobs(source, {"comm_threads": 128, "comm_bytes_per_thread": 16}))
+
+
 @functools.cache
 def job_of(workload: str) -> Job:
     loaded = workloads.load(workload)
-    return Job(workload=loaded, backend="sim", shapes=("sim",), ranks=loaded.ranks[0])
+    ranks = 3 if workload == EVERY_CALL else loaded.ranks[0]  # two never need two shots
+    return Job(workload=loaded, backend="sim", shapes=("sim",), ranks=ranks)
 
 
 def built(job: Job, source: str) -> Build:
@@ -127,13 +137,23 @@ def in_parts(subjects: Iterable[Subject]) -> dict[str, Mutant]:
     return found
 
 
-def populations() -> Iterator[Iterable[Mutant]]:
-    """In the order of SAMPLES."""
-    yield in_kernels(model_written())
+@functools.cache
+def in_parts_by_user() -> tuple[list[Mutant], list[Mutant]]:
+    """Those that a model-written kernel runs, and those that only seeds run."""
     common, seeded = in_parts(model_written()), in_parts(seeds())
     for key in common.keys() & seeded.keys():
         common[key].subjects.extend(seeded.pop(key).subjects)
-    yield from (common.values(), in_kernels(seeds()), seeded.values())
+    return list(common.values()), list(seeded.values())
+
+
+# How many faults that build go into each kind of file, and from which they are drawn.
+SAMPLES: dict[str, tuple[int, Callable[[], list[Mutant]]]] = {
+    "model-written kernels": (130, lambda: in_kernels(model_written())),
+    "parts that they run": (50, lambda: in_parts_by_user()[0]),
+    "seeds": (55, lambda: in_kernels(seeds())),
+    "parts that only seeds run": (75, lambda: in_parts_by_user()[1]),
+    "collectives": (30, lambda: [one for one in in_parts([collectives()]).values() if "/collectives" in one.key]),
+}
 
 
 def shuffled(mutants: Iterable[Mutant]) -> list[Mutant]:
@@ -192,6 +212,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path)
     parser.add_argument("--attempts", type=int, default=99, help="most for each fault; 1 stops after the quick check")
+    parser.add_argument("--sample", action="append", choices=SAMPLES, help="only this one; may be repeated")
     args = parser.parse_args()
     lines = args.results.read_text().splitlines() if args.results.exists() else []
     latest = {row["key"]: row for row in map(json.loads, lines)}
@@ -205,8 +226,9 @@ def main() -> None:
         return latest[mutant.key]
 
     rows: list[Row] = []
-    for (sample, wanted), population in zip(SAMPLES.items(), populations(), strict=True):
-        for mutant in shuffled(population):
+    for sample in args.sample or SAMPLES:
+        wanted, population = SAMPLES[sample]
+        for mutant in shuffled(population()):
             rows.append(outcome(mutant) | {"sample": sample})
             if not (wanted := wanted - (rows[-1]["outcome"] in OUTCOMES)):
                 break

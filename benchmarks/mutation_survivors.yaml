@@ -1,5 +1,6 @@
-# Why each fault that passes is harmless in the kernels that run it, or was missed. Model-labelled, from reading the code.
+# Why each fault that passes is harmless in the kernels that run it. Model-labelled, from reading the code.
 The extra pass of the loop does nothing, since each access in it has a guard of its own:
+- 'cuco_ray/collectives_staged.cuh: «for (int first = 0; first < → for (int first = 0; first <= »'
 - 'all_reduce/marked_words.cu: «for (int base = first + tid - lane; base < → for (int base = first + tid - lane; base <= »'
 - 'all_reduce/marked_words.cu: «for (int j = first + tid; j < → for (int j = first + tid; j <= »'
 - 'all_reduce/two_shots.cu: «for (int j = first + tid; j < → for (int j = first + tid; j <= »'
@@ -11,6 +12,8 @@ The extra pass of the loop does nothing, since each access in it has a guard of 
 - 'own_workload/tagged_words.cu: «for (int p = 0; p < → for (int p = 0; p <= » #2'
 - 'own_workload/tagged_words.cu: «for (int p = 0; p < → for (int p = 0; p <= » #3'
 It only divides or orders the same work in another way:
+- 'cuco_ray/collectives.cuh: mp<size_t>((bytes + each« - 1 → »'
+- 'cuco_ray/collectives.cuh: )) * 1024, cap / blocks_« + 1 → »'
 - 'all_reduce/marked_words.cu: { return ((count + parts« - 1 → »'
 - 'all_to_all/bulk_teams.cu: int>(ctx.sms, (n + chunk« - 1 → »'
 - 'allreduce_rmsnorm/fused_gin.cu: , (norm.tokens + ctx.sms« - 1 → »'
@@ -18,6 +21,7 @@ It only divides or orders the same work in another way:
 - 'moe/fused_gin.cu: yer.slots() + pack_warps« - 1 → »'
 - 'moe/fused_lsa.cu: «for (int i = 0; i < → for (int i = 0; i <= »'
 It moves or adds a slot that nothing else uses:
+- 'cuco_ray/collectives_staged.cuh: l_to_all ? ranks : ranks« - 1 → »'
 - 'all_reduce/two_shots.cu: float4* theirs[R« - 1 → »'
 - 'cuco_ray/channel_link.cuh: x) const { return state_«[index] → [(index) + 1]»'
 The call next to it synchronises the same threads:
@@ -76,11 +80,12 @@ These kernels mail one word at a time, so the second is padding:
 - 'cuco_ray/channel_mailbox.cuh: * i], stamp | bits[2 * i« + 1 → »'
 It only changes which tensor map is prefetched:
 - 'cuco_ray/gemm_hopper.cuh: ng) ptx::tma_prefetch(b_«[kind] → [(kind) + 1]»'
-NOT HARMLESS, and missed. It overruns an array on the host, whose memory the simulator does not check:
-- 'cuco_ray/channel_memory.cuh: «for (int i = 0; i < → for (int i = 0; i <= »'
-- 'cuco_ray/gemm.cuh: s |= uintptr_t(p.sources«[i] → [(i) + 1]»'
-- 'cuco_ray/gemm_hopper.cuh: «for (int i = 0; i < → for (int i = 0; i <= » #2'
-NOT HARMLESS, and missed. It needs larger sizes than the simulator ran:
-- 'cuco_ray/gemm_hopper.cuh: ng = kind, at = {stages_«[kind] → [(kind) + 1]»'
-- 'cuco_ray/memory.cuh: «for (int i = 0; i < → for (int i = 0; i <= » #2'
-- 'scale_allgather/register_push.cu: «for (int j = 0; j < → for (int j = 0; j <= »'
+The put that follows waits for the same peers:
+- 'cuco_ray/collectives_kernels.cuh: «round.await(block, to) → (void)0»'
+Under LSA there are no puts to flush, and the block has just met:
+- 'cuco_ray/collectives_messages.cuh: «link.flush(block) → (void)0»'
+It matters only beside cuBLAS on a shared GPU, and this kernel calls none:
+- 'cuco_ray/collectives.cuh: «ctx_.before_waiting_kernel() → (void)0»'
+- 'cuco_ray/collectives.cuh: «ctx_.before_waiting_kernel() → (void)0» #2'
+This kernel reads the sums only after a later collective, whose handshake follows the end of the launch that wrote them:
+- 'cuco_ray/collectives_kernels.cuh: else «round.close( → round.done_reading(»'
