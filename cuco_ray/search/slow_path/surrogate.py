@@ -42,7 +42,7 @@ class Surrogate:
             scores = (speedups - speedups.mean()) / (speedups.std() or 1)
             z = (predict(scores) - scores.max()) / spread
             promise = spread * (z * (1 + _erf(z / math.sqrt(2))) / 2 + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
-        if timed:  # a small budget goes further near the leader, and an author's own setting is seldom far off
+        if timed and len(points) % 2:  # every other trial stays near the leader: an author's setting is seldom far off
             promise = promise * across[:, int(np.argmax(list(timed.values())))]
         risk = predict((np.arange(len(results)) >= len(timed)).astype(float))
         # The floor keeps to safe ground once nothing promises much. The pool's random order decides close calls.
@@ -63,5 +63,5 @@ def _likeness(size: int, *, ordered: bool) -> Floats:
     """How much the result of one choice says about each other choice of the same dimension."""
     if not ordered or size <= 2:
         return np.eye(size)
-    steps = np.abs(np.subtract.outer(np.arange(size), np.arange(size))) / (0.35 * size)
+    steps = np.abs(np.subtract.outer(np.arange(size), np.arange(size))) / (0.5 * size)
     return np.exp(-steps * steps)
