@@ -56,6 +56,10 @@ class Syntax:
         text = self.code[self.start : min(self.end, self.start + 20 * MAX_TEXT)]
         return " ".join(text.replace("\\\n", " ").split())[:MAX_TEXT]
 
+    @property
+    def whole(self) -> str:
+        return self.code[self.start : self.end]
+
     @cached_property
     def children(self) -> list["Syntax"]:
         return [Syntax(node, self.code, self.shift) for node in self.node.named_children]

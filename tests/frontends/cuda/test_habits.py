@@ -25,6 +25,35 @@ LOOP = "for (int t = 0; t < 99; ++t)"
         ("float rate() { static float r = 1; r /= 2; return r; }", "rate(); k = rate();", None),
         ("template<> struct T<int> { static const int v = 2; }; template<> struct T<long> { static const int v = 3; };",
          "k = T<long>::v;", None),
+        ("float g = 1; struct Init { Init() { g = 3; } } init;", "k = g;", 3),
+        ("float g = 3, h = g;", "g = 5; k = h;", 3),
+        ("struct B { float v = 1; B(float a) { v = a; } }; const float A = 3; B b(A);", "k = b.v;", 3),
+        ("struct B { float v = 1; B() { v = 3; } }; struct D : B {}; struct E { D d; };", "E e; k = e.d.v;", 3),
+        ("struct R { float& v; };", "R r{k}; r.v = 3;", 3),
+        ("struct R { const float& v; R(const float& a) : v(a) {} };", "float a = 1; R r(a); a = 3; k = r.v;", 3),
+        ("struct B { float v = 3; };", "B a, b = a; a.v = 1; k = b.v;", 3),
+        ("struct B { float v; };", "B a{1}, b{3}; float* p = &a.v; a = b; k = *p;", 3),
+        ("struct P { float a, b; };", "P p{1, 1}; auto& [a, b] = p; a = 3; k = p.a;", 3),
+        ("", "float a = 3; auto f = [=] { return a; }; a = 1; [&] { k = f(); }();", 3),
+        ("float g = 1; void f() { g = 3; }", "void (*p)() = f; (*p)(); k = g;", 3),
+        ("float f(float a) { static float v = a; return v; }", "f(3); k = f(1);", 3),
+        ("", "std::vector<float> v(2); v.back() = std::max({1, 3}); k = v.at(1);", 3),
+        ("float f() { return 1; } float g() { return 3; }", "auto p = argc > 1 ? f : g; k = p();", None),
+        ("float f(int) { return 1; } float f(long) { return 3; }", "k = f(2L);", None),
+        ("struct O { float* p; };", "O o{&k}; configure(&o);", None),
+        ("float g = 1; void set() { g = 3; }", "call_back(set); k = g;", None),
+        ("float g = 1; struct Guard { ~Guard() { g = 3; } };", "{ Guard guard; } k = g;", None),
+        ("union U { float a, b; };", "U u; u.a = 1; u.b = 3; k = u.a;", None),
+        ("int f(int d, float& k) { return d ? f(d - 1, k) : k = 3; }", "f(5, k);", None),
+        ("", 'app.add_option("-k", k); k = 2; app.parse(argc, argv);', None),
+        ("", "std::thread other([&] { k = 3; }); k = 2; other.join();", None),
+        ("", "k = 3; goto end; k = 2; end:;", None),
+        ("", "try { open_file(); } catch (...) { k = 3; }", None),
+        ("", "std::array<float, 2> v{}; v.fill(3); k = v[1];", None),
+        ("", "std::vector<float> v(500); for (auto& each : v) each = 3; k = v[400];", None),
+        ("", "auto in = open_file(); in >> k;", None),
+        ("", "unsigned u = 1; k = u - 2 > 0;", None),
+        ("", "*(int*)&k = 0x40400000;", None),
     ],
 )  # fmt: skip
 def test_a_scalar_is_the_one_that_cpp_means_or_else_a_question(tmp_path, declared, body, value):
@@ -45,8 +74,10 @@ def test_a_scalar_is_the_one_that_cpp_means_or_else_a_question(tmp_path, declare
          "while (n) { SUM(x, y); k<<<1, 64, 0, s>>>(y); }", "total"),
         ("__global__ void k(int* at, float* y) { y[threadIdx.x] = y[at[threadIdx.x]]; }",
          "int* at; cudaMalloc(&at, 256); while (n) { SUM(x, y); k<<<1, 64, 0, s>>>(at, y); }", "at"),
+        ('const float rate = atof(getenv("R")); void f(float* x, int n, cudaStream_t s) { SCALE(x, x, rate); }',
+         "while (n) { f(x, n, s); SUM(x, x); }", "rate"),
     ],
-    ids=["captured copy", "buffer by option", "static", "singleton", "device variable", "indices"],
+    ids=["captured copy", "buffer by option", "static", "singleton", "device variable", "indices", "constant"],
 )  # fmt: skip
 def test_what_a_workload_cannot_keep_is_a_question(tmp_path, declared, body, asked):
     assert ported(tmp_path, program(body, KERNELS + declared)).unfilled == [asked]
@@ -146,9 +177,48 @@ def test_a_class_has_the_values_that_its_constructors_and_references_give(tmp_pa
     assert shapes(port.workload.outputs) == {"u": "n"} and not port.unfilled
 
 
-def test_a_step_that_only_a_thread_calls_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"call my_step\(\), at code.cu:7.*code.cu:my_step"):
-        ported(tmp_path, program("std::thread worker(my_step, x, y, n, 2, c, s);"))
+@pytest.mark.parametrize(
+    "chosen", ["float k = 1;\n#ifdef RATE\nk = 3;\n#endif\n", "\n#ifndef RATE\n#define RATE 1\n#endif\nfloat k = RATE;"]
+)
+def test_a_value_that_the_build_may_choose_is_a_question(tmp_path, chosen):
+    (tmp_path / "Makefile").write_text("FLAGS = -DRATE=3")
+    assert ported(tmp_path, program(f"{chosen} my_step(x, y, n, k, c, s);")).unfilled == ["RATE"]
+
+
+WORKER = f"""{KERNELS}
+struct Job {{ int gpu, gpus; ncclUniqueId id; }};
+void* work(void* given) {{
+  Job* job = (Job*)given; int n = 4096, gpu = job->gpu; float *x, *y; ncclComm_t c; cudaStream_t s;
+  cudaSetDevice(gpu); ncclCommInitRank(&c, job->gpus, job->id, gpu);
+  cudaStreamCreate(&s); cudaMalloc(&x, n * 4); cudaMalloc(&y, n * 4);
+  {LOOP} {{
+    SCALE(x, y, gpu); SUM(y, y);
+  }}
+}}
+int main() {{
+  int gpus; cudaGetDeviceCount(&gpus); Job jobs[8]; std::vector<std::thread> threads; pthread_t ids[8];
+  for (int i = 0; i < gpus; ++i) {{ jobs[i].gpu = i; jobs[i].gpus = gpus; START }}
+}}"""
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threads.emplace_back(work, &jobs[i]);",
+        "threads.push_back(std::thread([&, i] { work(&jobs[i]); }));",
+        "pthread_create(&ids[i], nullptr, work, &jobs[i]);",
+    ],
+)
+def test_each_gpu_may_have_a_thread(tmp_path, start):
+    port = ported(tmp_path, WORKER.replace("START", start))
+    assert (port.workload.ranks, shapes(port.workload.outputs), port.unfilled) == ((2, 4), {"y": "n"}, [])
+    assert "int gpu = ctx.rank;" in port.step
+
+
+def test_work_that_one_openmp_thread_does_is_refused(tmp_path):
+    text = WORKER.replace("START", "work(&jobs[i]);").replace("    SCALE(x", "#pragma omp master\n    SCALE(x")
+    with pytest.raises(InputError, match=r"code.cu:15 runs on one GPU only"):
+        ported(tmp_path, text)
 
 
 ALL_DEVICES = (SOURCES / "all_devices.cu").read_text()

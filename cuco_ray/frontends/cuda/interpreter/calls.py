@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number, decayed
-from cuco_ray.frontends.cuda.interpreter.expressions import Expressions, Place
+from cuco_ray.frontends.cuda.interpreter.expressions import Expressions
 from cuco_ray.frontends.cuda.interpreter.state import WORLD_RANK, Effect, EffectKind
 from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol
 from cuco_ray.frontends.cuda.interpreter.values import (
@@ -16,6 +16,7 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     Cell,
     CType,
     Handle,
+    Place,
     Pointer,
     Scope,
     Struct,
@@ -36,6 +37,7 @@ class Call:
     places: list[Place]
     receiver: Value = None
     template: tuple[CType | Number, ...] = ()
+    owner: Place = field(default_factory=list)  # where the receiver is
 
     @cached_property
     def values(self) -> list[Value]:
@@ -100,11 +102,11 @@ def method(c: Call) -> Value:
         machine.write(machine.pointee(machine.combine("+", owner, length)), c[0])
     if c.name in ("push_back", "emplace_back", "resize", "assign", "clear"):
         machine.store(owner.length, terms.apply("+", length, 1) if "back" in c.name else c.number(0))
-        if c.name == "assign":
+        if c.name == "assign" or (c.name == "resize" and c[1] != 0):
             machine.forget(owner, "it is assigned at run time")
         return 0
-    if c.name == "at":
-        return machine.read(machine.pointee(machine.combine("+", owner, c[0])))
+    if re.match("insert|erase|pop_|emplace|swap", c.name):
+        machine.forget(Pointer(owner.length, CType()), f"{c.name}() sets it")
     return {"size": length, "data": decayed(owner), "begin": decayed(owner)}.get(c.name)
 
 
@@ -136,7 +138,11 @@ def _context(c: Call, context: Struct) -> Value:
 @models("min|max|MIN|MAX|fminf?|fmaxf?|u?llmin|u?llmax|umin|umax", HOST, DEVICE)
 def _extreme(c: Call) -> Value:
     c.machine.note_arithmetic(*c.values)
-    return terms.apply("min" if "min" in c.name.lower() else "max", c.number(0), c.number(1))
+    listed = c.machine.read(c.places[0]) if len(c.places) == 1 else None
+    values = [cell.value for cell in listed.cells.values()] if isinstance(listed, Array) else c.values
+    c_type = next((each for each in c.template if isinstance(each, CType)), CType())
+    numbers = [as_number(c.machine.convert(value, c_type)) for value in values] or [terms.unknown()]
+    return terms.fold("min" if "min" in c.name.lower() else "max", numbers[1:], numbers[0])
 
 
 @models("swap", HOST, DEVICE)
@@ -216,4 +222,4 @@ def _make(c: Call) -> Value:
     c_type = c.template[0] if c.template and isinstance(c.template[0], CType) else CType()
     if c_type.form == "array":
         return decayed(c.machine.array(c.machine.cell("", c_type), c_type.element, c.number(0)))
-    return c.machine.on_heap(c_type, [c.machine.read(place) for place in c.places])
+    return c.machine.on_heap(c_type, c.places)

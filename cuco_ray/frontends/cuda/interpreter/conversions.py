@@ -1,7 +1,8 @@
 """Reading types, and making and converting values of them."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 
 from cuco_ray.frontends.cuda.interpreter import terms
@@ -16,6 +17,7 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     Choice,
     CType,
     Handle,
+    Place,
     Pointer,
     Scope,
     Struct,
@@ -31,17 +33,25 @@ BRACES = "{}"  # the name of an Array that is a braced list, and has no type yet
 
 DEVICE_VECTOR = "device_vector"  # Thrust's
 
+THREADS = ("thread", "jthread")
+
 _OWNERS = ("unique_ptr", "shared_ptr", DEVICE_VECTOR)  # each is taken for a pointer
 _DIM3 = ("x", "y", "z")
 
 
-class Conversions(State, ABC):
+class Conversions(State):
     @abstractmethod
     def value(self, syntax: Syntax | None, scope: Scope) -> Value: ...
 
     @abstractmethod
-    def construct(self, made: Struct, arguments: list[Value]) -> bool:
+    def construct(self, made: Struct, places: list[Place]) -> bool:
         """Whether it has a constructor that takes them."""
+
+    @abstractmethod
+    def start_thread(self, places: list[Place]) -> Value: ...
+
+    @abstractmethod
+    def referred(self, place: Place) -> Cell | None: ...
 
     def number(self, syntax: Syntax | None, scope: Scope) -> Number:
         return as_number(self.value(syntax, scope))
@@ -137,12 +147,16 @@ class Conversions(State, ABC):
     def field(self, owner: Struct, name: str) -> Cell:
         if name not in owner.fields:
             variable: Variable | None = self.declared.fields(owner.type.name).get(name)
-            scope = self.scope_of(owner.type)
+            scope = replace(self.scope_of(owner.type), this=owner)
             c_type = self.type_of(variable.declaration, variable.declarator, scope) if variable else CType()
             c_type = c_type.element if c_type.form == "reference" else c_type
             cell = owner.fields[name] = Cell(name, c_type, None, owner.born, owner.guards)
-            if owner.copy_of:
-                cell.value = self.load(self.field(owner.copy_of, name))
+            record = self.declared.record(owner.type.name)
+            is_union = record and record.syntax.kind == "union_specifier"
+            if not self.launch and (is_union or (variable and variable.declaration.child("bitfield_clause"))):
+                cell.lost = "it shares its bytes with other fields"
+            elif owner.copy_of:
+                cell.value = self._copy(self.earlier(self.field(owner.copy_of, name), owner.copied_at), cell)
             elif owner.type.name == "dim3":
                 cell.type, cell.value = CType("unsigned"), 1
             elif variable and variable.initial and not owner.is_foreign:
@@ -173,7 +187,8 @@ class Conversions(State, ABC):
         if isinstance(value, Choice):
             return choose(value.condition, self.convert(value.a, c_type, name), self.convert(value.b, c_type, name))
         if isinstance(value, Array) and value.name == BRACES:
-            return self.build(c_type, name, {cell.name: cell.value for cell in value.cells.values()}, braces=True)
+            given = {cell.name: cell.value for cell in value.cells.values()}
+            return self.build(c_type, name, given, value.places, braces=True)
         if kind := HANDLES.get(c_type.name):
             is_default = kind == "stream" and (value == 0 or (isinstance(value, Symbol) and value.kind == "name"))
             return value if isinstance(value, Handle) else Handle(kind, name, self.clock, is_default)
@@ -184,12 +199,13 @@ class Conversions(State, ABC):
             )
         if c_type.form == "pointer" or (c_type.form == "array" and not isinstance(value, Array)):
             return self._as_pointer(self.as_address(value), c_type.element)
-        if isinstance(value, Struct) and self.is_struct(value.type):
-            copy = Struct(value.type, self.clock, self.guards, copy_of=value)
+        if isinstance(value, Struct) and self.is_struct(value.type) and (self.launch or not c_type.is_number):
+            copy = Struct(value.type, self.clock, self.guards, copy_of=value, copied_at=len(self.touches))
+            declared = self.declared.fields(value.type.name)
             for key, cell in list(value.fields.items()):
-                inner = self.load(cell)
-                inner = self._copied(inner) if isinstance(inner, Array) else self.convert(inner, cell.type, key)
-                copy.fields[key] = self.cell(key, cell.type, inner)
+                inner = self._copy(self.load(cell), cell)
+                is_shared = key in declared and declared[key].is_reference
+                copy.fields[key] = cell if is_shared else self.cell(key, cell.type, inner)
             return copy
         if self.is_struct(c_type) and value is not None:
             return self.build(c_type, name, {"0": value}, braces=False)
@@ -197,11 +213,14 @@ class Conversions(State, ABC):
             return self._copied(value)
         return self._as_number(value, c_type) if c_type.is_number and value is not None else value
 
+    def _copy(self, value: Value, like: Cell) -> Value:
+        return self._copied(value) if isinstance(value, Array) else self.convert(value, like.type, like.name)
+
     def as_address(self, value: Value) -> Value:
         """An array decays. An object that holds one pointer is taken to convert to it."""
         if isinstance(value, Struct) and (record := self.declared.record(value.type.name)):
             held = [cell for cell in value.fields.values() if cell.type.form == "pointer"]
-            text = record.syntax.code[record.syntax.start : record.syntax.end]
+            text = record.syntax.whole
             if len(held) == 1 and re.search(r"\boperator\s[\w\s]+\*", text):
                 return self.load(held[0])
         return decayed(value)
@@ -234,6 +253,10 @@ class Conversions(State, ABC):
         if isinstance(number, int) and c_type.dtype:
             low, high = dtypes.limits(c_type.dtype)
             return int((number - low) % (high - low + 1) + low)
+        if not self.launch and (likely := terms.estimate(number)) and c_type.dtype and not c_type.is_real:
+            low, high = dtypes.limits(c_type.dtype)
+            if likely > high:
+                return Symbol(sources=[number], why=f"it is too large for {c_type}")
         return number
 
     def note_arithmetic(self, *operands: Value) -> None:
@@ -247,9 +270,14 @@ class Conversions(State, ABC):
             copy.cells[index] = self.cell(cell.name, cell.type, self.convert(self.load(cell), cell.type))
         return copy
 
-    def build(self, c_type: CType, name: str, given: dict[str, Value], *, braces: bool) -> Value:
-        """`given` has each argument under its position, or under the field that it names."""
+    def build(
+        self, c_type: CType, name: str, given: dict[str, Value], places: Sequence[Place] = (), *, braces: bool
+    ) -> Value:
+        """`given` has each argument under its position or the field that it names. References bind to `places`."""
         values, like = list(given.values()), self.cell(name, c_type)
+        places = list(places or map(self.temporary, values))
+        if c_type.name in THREADS and not self.is_struct(c_type):
+            return self.start_thread(places)
         if c_type.form == "vector" and not braces and values:
             if not isinstance(values[0], Number):
                 return self.convert(values[0], c_type, name) if len(values) == 1 else self.fresh(like)
@@ -266,10 +294,15 @@ class Conversions(State, ABC):
             if len(values) == 1 and isinstance(only := first(values[0]), Struct) and only.type.name == c_type.name:
                 return self.convert(values[0], c_type, name)
             made = Struct(c_type, self.clock, self.guards, zeroed=True)
-            if not self.construct(made, values):
-                order = _DIM3 if c_type.name == "dim3" else self.declared.fields(c_type.name)
-                for (key, value), positional in zip(given.items(), order, strict=False):
-                    cell = self.field(made, positional if key.isdigit() else key)
+            if not self.construct(made, places):
+                declared = self.declared.fields(c_type.name)
+                order = _DIM3 if c_type.name == "dim3" else declared
+                for (key, value), place, positional in zip(given.items(), places, order, strict=False):
+                    key = positional if key.isdigit() else key
+                    if key in declared and declared[key].is_reference and (referred := self.referred(place)):
+                        made.fields[key] = referred
+                        continue
+                    cell = self.field(made, key)
                     value = self.convert(value, cell.type, cell.name)
                     cell.value = value if c_type.name == "dim3" else self.named(value, cell, True)
             return made
@@ -282,7 +315,7 @@ def as_number(value: Value) -> Number:
     """A pointer or a handle counts as 1, which is all that a test of it needs."""
     if isinstance(value, Choice):
         return terms.select(value.condition, as_number(value.a), as_number(value.b))
-    return value if isinstance(value, Number) else terms.unknown() if value is None else 1
+    return value if isinstance(value, Number) else terms.unknown() if isinstance(value, Struct | None) else 1
 
 
 def decayed(value: Value) -> Value:

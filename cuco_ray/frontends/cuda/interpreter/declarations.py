@@ -12,6 +12,11 @@ from cuco_ray.frontends.cuda.syntax import Syntax, parse
 
 RECORDS = ("struct_specifier", "class_specifier", "union_specifier")
 
+_CHANGED = re.compile(
+    r"\b(\w+)(?=(?:\s*(?:(?:\.|->)\s*\w+|\[[^;\]]*\]))*\s*(?:(?:[-+*/%|&^]|<<|>>)?=(?!=)|\+\+|--))"
+    r"|(?:(?:[(,={]|\breturn)\s*&|&\s*\w+\s*=|\+\+|--|>>|ToSymbol\w*\s*\()\s*(\w+)"
+)
+
 T = TypeVar("T")
 
 
@@ -41,9 +46,17 @@ class Routine:
         listed = self.signature.get("parameters")
         return [parameter for parameter in listed.children if parameter.text != "void"] if listed else []
 
+    @property
+    def code(self) -> str:
+        return self.body.whole if self.body else ""
+
+    def may_set(self, index: int) -> bool:
+        """Whether it takes that argument by a reference that is not const."""
+        return any(re.fullmatch(r"(?!.*\bconst\b).*&.*", each.text) for each in self.parameters[index : index + 1])
+
     @cached_property
     def words(self) -> set[str]:
-        return set(re.findall(r"\w+", self.syntax.code[self.syntax.start : self.syntax.end]))
+        return set(re.findall(r"\w+", self.syntax.whole))
 
     @cached_property
     def specifiers(self) -> set[str]:
@@ -138,18 +151,24 @@ class Declarations:
             self._uses_device[name] = any(word.startswith(prefixes) for word in self.reached(name))
         return self._uses_device[name]
 
+    def changed_in(self, code: str) -> set[str]:
+        """The names that it may assign to, or through."""
+        names = {name for found in _CHANGED.findall(code) for name in found if name}
+        for callee, listed in re.findall(r"\b(\w+)\s*\((?=([^;{}]*))", code):
+            for index, argument in enumerate(listed.split(",") if callee in self.routines else ()):
+                if any(routine.may_set(index) for routine in self.routines[callee]):
+                    names.update(re.findall(r"\w+", argument)[:1])
+        return names
+
     @cached_property
     def written(self) -> dict[str, Routine]:
-        """The names that a function assigns to or takes the address of."""
-        assigned = r"\b(\w+)(?:\s*(?:\.\s*\w+|\[[^;\]]*\]))*\s*(?:[-+*/|&^]?=(?!=)|\+\+|--)"
-        changed = assigned + r"|(?:[(,]\s*&|ToSymbol\w*\s*\()\s*(\w+)"
-        bodies = ((routine, routine.body) for routines in self.routines.values() for routine in routines)
-        return {
-            target or passed: routine
-            for routine, body in bodies
-            if body
-            for target, passed in re.findall(changed, body.code[body.start : body.end])
-        }
+        routines = (routine for alike in self.routines.values() for routine in alike)
+        return {name: routine for routine in routines for name in self.changed_in(routine.code)}
+
+    @cached_property
+    def shared(self) -> set[str]:
+        """The words in declarations of variables as `extern`."""
+        return set(re.findall(r"\w+", " ".join(re.findall(r"\bextern\b([^;({]*);", self.source.expanded))))
 
     def _read_all(self, scope: Syntax, namespace: str) -> None:
         for child in scope.children:
@@ -187,6 +206,8 @@ class Declarations:
             *_, core = inward = list(declarator.inward())
             signature = next((part for part in inward if part.kind == "function_declarator"), None)
             name = declarator.name or core.text
+            if signature and (listed := signature.get("parameters")) and not owner:  # `Config c(size);` is an object
+                signature = None if any(each.text in self.globals for each in listed.children) else signature
             if syntax.kind == "type_definition":
                 if not (name in self.records and name in names):
                     self.aliases[name] = Variable(syntax, declarator)

@@ -16,6 +16,7 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     Cell,
     Choice,
     CType,
+    Place,
     Pointer,
     Scope,
     Struct,
@@ -28,13 +29,11 @@ from cuco_ray.frontends.cuda.syntax import Syntax
 
 MAX_LISTED = 32  # elements of an array, or turns of a loop, that are followed one by one
 
-# Each cell or device address that an expression may name, with its conditions.
-Place = list[tuple[Cell | Pointer, tuple[Number, ...]]]
-
 _NAMES = ("identifier", "type_identifier", "qualified_identifier", "template_function")
 _CONSTANTS = {"true": 1, "false": 0, "null": 0, "nullptr": 0, "NULL": 0, "warpSize": 32, "cudaSuccess": 0}
 _CONSTANTS |= dict.fromkeys(("ncclSuccess", "MPI_SUCCESS", "CUBLAS_STATUS_SUCCESS"), 0)
 _FAILURE = re.compile(r"cudaError\w+|nccl(\w+Error|Invalid\w+|InProgress)")  # no call is taken to fail
+_SIGN_MATTERS = ("<", "<=", ">", ">=", "/", "%", ">>")
 _WORDS = {"and": "&&", "or": "||", "not": "!"}
 
 
@@ -73,7 +72,7 @@ class Expressions(Conversions):
             case "call_expression":
                 return self._result(self.call(syntax, scope))
             case "lambda_expression":
-                return Callee(syntax, scope, len(self.touches))
+                return self._lambda(syntax, scope)
             case "parenthesized_expression" | "comma_expression" | "subscript_argument_list" if syntax.children:
                 return [self.value(child, scope) for child in syntax.children][-1]
             case "unary_expression":
@@ -95,9 +94,8 @@ class Expressions(Conversions):
                 for index, child in enumerate(syntax.children):
                     field = child.get("designator")
                     name = field.text.lstrip(". ") if field else str(index)
-                    braced.cells[index] = self.cell(
-                        name, CType(), self.value(child.get("value") if field else child, scope)
-                    )
+                    braced.places.append(self.place(child.get("value") if field else child, scope))
+                    braced.cells[index] = self.cell(name, CType(), self.read(braced.places[-1]))
                 return braced
             case "sizeof_expression":
                 return self._size(syntax.get("type") or syntax.get("value"), scope)
@@ -111,14 +109,36 @@ class Expressions(Conversions):
                 return self.read(self.place(syntax, scope))
             case "gnu_asm_expression":
                 return self._assembly(syntax, scope)
+        if not (self.launch or "string" in syntax.kind or syntax.kind == "char_literal"):
+            self.skip(syntax, scope)
         return terms.unknown()
+
+    def skip(self, syntax: Syntax, scope: Scope) -> None:
+        why = f"the code at {self.source.place(syntax)} may set it"
+        self.pass_over(syntax.whole, scope, why)
+
+    def _lambda(self, syntax: Syntax, scope: Scope) -> Callee:
+        captures = syntax.get("captures")
+        for each in captures.children if captures else ():
+            if (name := each.get("left")) and (given := each.get("right")):
+                place, scope = self.place(given, scope), scope.inner()
+                referred = self.referred(place) if each.text.startswith("&") else None
+                scope.names[name.text] = referred or self.cell(name.text, CType(), self.read(place))
+        return Callee(syntax, scope, len(self.touches))
 
     def place(self, syntax: Syntax | None, scope: Scope) -> Place:
         kind, inner = (syntax.kind, syntax.get("argument")) if syntax else ("", None)
         if syntax and kind in _NAMES:
             return [(self.variable(syntax, scope), ())]
-        if syntax and kind == "parenthesized_expression" and syntax.children:
-            return self.place(syntax.children[0], scope)
+        if syntax and kind in ("parenthesized_expression", "comma_expression") and syntax.children:
+            return [self.place(child, scope) for child in syntax.children][-1]
+        if syntax and kind == "conditional_expression" and not self.launch:
+            condition, place = self.decided(self.number(syntax.get("condition"), scope)), Place()
+            for part, holds in (("consequence", condition), ("alternative", terms.apply("!", condition))):
+                with self.under(holds):
+                    side = self.place(syntax.get(part), scope) if holds != 0 else []
+                place += [(target, (holds, *conditions)) for target, conditions in side]
+            return place
         if syntax and kind == "subscript_expression":
             base = self.value(inner, scope)
             if isinstance(base, Struct):
@@ -132,7 +152,7 @@ class Expressions(Conversions):
             return self._cast_place(syntax, scope)
         if syntax and kind == "call_expression":
             return self.call(syntax, scope)
-        return self._temporary(self.value(syntax, scope))
+        return self.temporary(self.value(syntax, scope))
 
     def _result(self, place: Place) -> Value:
         """A function that returns nothing leaves its temporary empty."""
@@ -160,7 +180,7 @@ class Expressions(Conversions):
             key, *others = meant(self.declared.namesakes.get(name) or {name: ""}, syntax, self.within)
             if others:
                 return self.cell("", CType(), Symbol(why=f"it is not clear which {syntax.text} is meant"))
-            return self.globals.get(key) or self._global(key)
+            return self.global_cell(key)
         value: Value = _CONSTANTS.get(name)
         if name in (listed := self.declared.enumerators):
             last, past = listed.get("::".join([*syntax.qualifiers[-1:], name]), listed[name])
@@ -173,7 +193,9 @@ class Expressions(Conversions):
             value = self._names.setdefault(name, Symbol("name", syntax.text))
         return self.cell("", CType(), value)
 
-    def _global(self, key: str) -> Cell:
+    def global_cell(self, key: str) -> Cell:
+        if key in self.globals:
+            return self.globals[key]
         name = key.split()[0]
         if name in self.source.sizes:
             size = self.source.sizes[name]
@@ -187,6 +209,10 @@ class Expressions(Conversions):
         if value is None and variable.initial:
             value = self.convert(self.value(variable.initial, Scope()), cell.type, name)
         cell.value = self.named(self.fresh(cell, zeroed=True) if value is None else value, cell, True)
+        if cell.type.form == "reference" and variable.initial and isinstance(cell.value, Number):
+            cell.type = cell.type.element
+            for alias in (Pointer(cell, cell.type), self._address(variable.initial, Scope())):
+                self.forget(alias, f"{name} is a reference", lasting=True)
         is_constant = cell.type.const or "constexpr" in variable.specifiers
         writer = self.declared.written.get(name)
         is_private = variable.specifiers & {"static", "__device__", "__constant__"} and not writer
@@ -195,7 +221,9 @@ class Expressions(Conversions):
             likely, cell.value = terms.estimate(cell.value), self.fresh(cell, why=why)
             if isinstance(cell.value, Symbol):
                 cell.value.value = likely
+        ended = self.clock
         self.guards, self.clock, self.launch, self.within = before
+        self.clock = max(self.clock, ended)
         return cell
 
     def pointee(self, pointer: Value) -> Place:
@@ -205,6 +233,10 @@ class Expressions(Conversions):
             if not isinstance(each, Pointer):
                 continue
             target, index = each.target, each.offset
+            held = target.type if isinstance(target, Cell) else target.element
+            is_punned = held.is_number and each.element.is_number and held.dtype != each.element.dtype
+            if is_punned and not (self.launch or isinstance(target, Buffer)):
+                self.forget(Pointer(target, CType()), f"it is also used as {each.element}", lasting=True)
             if isinstance(target, Buffer) and not self.launch:
                 like = Cell(target.name, CType())
                 target.on_host = target.on_host or self.array(like, each.element, None)
@@ -213,7 +245,7 @@ class Expressions(Conversions):
                 place += [(cell, (*conditions, *more)) for cell, more in self._elements(target, index)]
             else:
                 place.append((target if isinstance(target, Cell) else each, conditions))
-        return place or self._temporary(terms.unknown(pointer, real=bool(self.launch)))
+        return place or self.temporary(terms.unknown(pointer, real=bool(self.launch)))
 
     def _elements(self, array: Array, index: Number) -> list[tuple[Cell, tuple[Number, ...]]]:
         length = array.length.value
@@ -256,15 +288,27 @@ class Expressions(Conversions):
         callee, arguments = syntax.get("function"), syntax.get("arguments")
         wanted = self.template_arguments(callee.get("arguments") if callee else None, scope)
         if not (arguments and arguments.children and wanted and isinstance(wanted[0], CType)):
-            return self._temporary(terms.unknown())
+            return self.temporary(terms.unknown())
         if wanted[0].form != "reference":
-            return self._temporary(self.value(syntax, scope))
+            return self.temporary(self.value(syntax, scope))
         return self.pointee(
             self.convert(self._address(arguments.children[0], scope), wanted[0].element.wrapped("pointer"))
         )
 
-    def _temporary(self, value: Value) -> Place:
-        return [(self.cell("", CType(), value), ())]
+    def referred(self, place: Place) -> Cell | None:
+        """The one cell that a reference binds to. Any other memory may then be used in any way."""
+        if len(place) == 1 and isinstance(only := place[0][0], Cell):
+            return only
+        for target, _ in place:
+            if self.launch and isinstance(target, Pointer):
+                self.escape(self.launch, target)
+            elif not self.launch and isinstance(target, Cell) and target.name and target.type.is_number:
+                self.forget(Pointer(target, target.type), "a reference may change it", lasting=True)
+        return None
+
+    def build_from(self, c_type: CType, name: str, places: list[Place], *, braces: bool = False) -> Value:
+        given = {str(i): self.read(place) for i, place in enumerate(places)}
+        return self.build(c_type, name, given, places, braces=braces)
 
     def read(self, place: Place) -> Value:
         result: Value = None
@@ -279,25 +323,46 @@ class Expressions(Conversions):
         return result
 
     def write(self, place: Place, value: Value, *, naming: bool = True) -> Value:
+        """Returns a number as the variable holds it."""
+        result = value
         for target, conditions in place:
             with self.under(*conditions):
                 if isinstance(target, Cell):
                     converted = self.convert(value, target.type, target.name)
                     self.store(target, self.named(converted, target) if naming else converted)
+                    result = converted if isinstance(converted, Number) else value
                 elif self.launch:
                     stored = value if isinstance(value, Number) else terms.unknown(real=False)
                     self.access(self.launch, target, self.size_of(target.element), writes=True, value=stored)
-        return value
+        return result
 
     def _assign(self, syntax: Syntax, scope: Scope) -> Value:
         operator, right = _operator(syntax), syntax.get("right")
         value = self.value(right, scope) if right else 1
+        found = re.match(r"(\w+) ?\( ?\* ?(\w+)", syntax.text)
+        if found and (found[1] == "void" or self.is_type(found[1], scope)):
+            scope.names[found[2]] = self.cell(found[2], CType(), value)  # `void (*f)() = g` parses as an assignment
+            return value
         place = self.place(syntax.get("left") or syntax.get("argument"), scope)
+        held = first(place[0][0].value) if place and isinstance(place[0][0], Cell) else None
+        if isinstance(held, Struct) and not self.launch:
+            return self._assign_object(operator, place, held, value)
         if operator == "=":
             return self.write(place, value)
         old = self.read(place)
         new = self.write(place, self.combine(operator[:-1], old, value), naming=False)
         return old if syntax.text.endswith(("++", "--")) and not right else new
+
+    def _assign_object(self, operator: str, place: Place, old: Struct, value: Value) -> Value:
+        is_copy = operator == "=" and isinstance(first(value), Struct | Array)
+        if operator != "=" or (not is_copy and "operator=" in self.declared.routines):
+            return self._result(self.call_operator(f"operator{operator}", old, [self.temporary(value)]))
+        self.write(place, value)
+        if len(place) == 1 and isinstance(new := first(self.read(place)), Struct) and new is not old:
+            for name, cell in list(old.fields.items()):  # pointers to the fields stay good
+                self.store(cell, self.load(self.field(new, name)))
+                new.fields[name] = cell
+        return value
 
     def _binary(self, syntax: Syntax, scope: Scope) -> Value:
         chain = [syntax]  # a long sum leans to the left, too deeply for recursion
@@ -311,13 +376,26 @@ class Expressions(Conversions):
                 if result != int(operator == "||"):
                     with self.under(result if operator == "&&" else terms.apply("!", result)):
                         result = terms.apply(operator, result, terms.truth(self.number(right, scope)))
-            elif operator == ">>" and not self.launch and right and self._is_input_stream(left, scope):
+            elif operator == ">>" and not self.launch and right and self._is_input_stream(left, syntax, scope):
                 self.forget(self._address(right, scope), "it is read at run time")
             else:
-                result = self.combine(operator, result, self.value(right, scope))
+                other = self.value(right, scope)
+                if operator in _SIGN_MATTERS and self._wraps(link, scope, result, other):
+                    result = Symbol(why=f"a negative number is taken as unsigned at {self.source.place(link)}")
+                else:
+                    result = self.combine(operator, result, other)
         return result
 
-    def _is_input_stream(self, syntax: Syntax | None, scope: Scope) -> bool:
+    def _wraps(self, syntax: Syntax, scope: Scope, *operands: Value) -> bool:
+        """Numbers have no types here, so any unsigned variable or literal in the expression counts."""
+        if self.launch or not any(isinstance(each, int) and each < 0 for each in operands):
+            return False
+        cells = (found for word in re.findall(r"\w+", syntax.text) if isinstance(found := scope.find(word), Cell))
+        return bool(re.search(r"(?i)\b\d\w*u", syntax.text)) or any(c.type.dtype in ("uint32", "uint64") for c in cells)
+
+    def _is_input_stream(self, syntax: Syntax | None, whole: Syntax, scope: Scope) -> bool:
+        if whole.parent and whole.parent.kind == "expression_statement":  # no shift is done for nothing
+            return True
         found = scope.find(syntax.name) if syntax else None
         name = found.type.name if isinstance(found, Cell) else syntax.text if syntax else ""
         return "stream" in name or name.endswith("cin")
@@ -380,11 +458,10 @@ class Expressions(Conversions):
         )
         if counted:
             return decayed(self.array(self.cell("", c_type), c_type, self.number(counted.get("length"), scope)))
-        return self.on_heap(c_type, [self.value(child, scope) for child in (listed.children if listed else ())])
+        return self.on_heap(c_type, [self.place(child, scope) for child in (listed.children if listed else ())])
 
-    def on_heap(self, c_type: CType, arguments: list[Value]) -> Pointer:
-        given = {str(i): argument for i, argument in enumerate(arguments)}
-        return Pointer(self.cell("", c_type, self.build(c_type, "", given, braces=False)), c_type)
+    def on_heap(self, c_type: CType, places: list[Place]) -> Pointer:
+        return Pointer(self.cell("", c_type, self.build_from(c_type, "", places)), c_type)
 
     def _assembly(self, syntax: Syntax, scope: Scope) -> Value:
         operands = [part for part in syntax.descendants() if part.kind.startswith("gnu_asm") and part.get("value")]

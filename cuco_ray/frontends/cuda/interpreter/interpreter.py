@@ -1,21 +1,22 @@
 """Calls, kernel launches, and running a function from the outside."""
 
 import re
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from cuco_ray.frontends.cuda.interpreter import library, terms
 from cuco_ray.frontends.cuda.interpreter.calls import Call
-from cuco_ray.frontends.cuda.interpreter.conversions import as_number, decayed, template_name
-from cuco_ray.frontends.cuda.interpreter.declarations import Declarations, Routine, meant
-from cuco_ray.frontends.cuda.interpreter.expressions import Place
-from cuco_ray.frontends.cuda.interpreter.state import MAX_SPENT, Effect, Exhausted, Given, Visit
-from cuco_ray.frontends.cuda.interpreter.statements import RESULT, Statements
+from cuco_ray.frontends.cuda.interpreter.conversions import THREADS, as_number, decayed, template_name
+from cuco_ray.frontends.cuda.interpreter.declarations import Routine
+from cuco_ray.frontends.cuda.interpreter.functions import Functions, TemplateArguments
+from cuco_ray.frontends.cuda.interpreter.state import Effect, Visit
 from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol
 from cuco_ray.frontends.cuda.interpreter.values import (
     Array,
     Callee,
     Cell,
     CType,
+    Place,
     Pointer,
     Scope,
     Struct,
@@ -26,41 +27,44 @@ from cuco_ray.frontends.cuda.interpreter.values import (
 from cuco_ray.frontends.cuda.syntax import Syntax
 from cuco_ray.workloads.c_types import dtype_of
 
-MAX_DEPTH = 16  # of calls
-MAX_ON_HOST = 4000  # loads and stores in a call that does not use the device
-
 _C_NAMES = {"float64": "double", "float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
 _LAUNCHERS = ("cudaLaunchKernel", "cudaLaunchCooperativeKernel", "cudaLaunchKernelEx")
 
-TemplateArguments = tuple[CType | Number, ...]
 
-
-class Interpreter(Statements):
-    def __init__(self, declared: Declarations, given: Given) -> None:
-        super().__init__(declared, given)
-        self._stack: list[Routine] = []
-        self._changes_nothing: dict[Routine, bool] = {}
-        self._long: set[Routine] = set()
-        self._thread = Scope()  # threadIdx and its kin
-
+class Interpreter(Functions):
     def run(self, routine: Routine, *arguments: Value, this: Struct | None = None) -> Visit:
         """Call it from outside. What `arguments` leaves open is unknown."""
         self.knows_callers = routine.name == "main"
         with self.visiting(routine.syntax, Scope()) as outside:
+            if self.knows_callers:
+                self._start_up()
             if routine.owner and not this:
                 this = Struct(CType(self.declared.qualified[routine.owner]), self.clock, is_foreign=True)
             given: TemplateArguments = tuple(
                 self._unknown_argument(routine, parameter) for parameter in routine.template
             )
-            places = [self._temporary(argument) for argument in arguments]
+            places = [self.temporary(argument) for argument in arguments]
             self._invoke(routine, self._bind(routine, given, places, this, is_called=False))
         return outside.children[-1]
+
+    def _start_up(self) -> None:
+        """What runs before main(). Globals that depend on nothing that changes can wait until they are used."""
+        declared = self.declared
+        changing = {*declared.records, *declared.aliases, *declared.routines, "&"}
+        changing |= declared.written.keys() & declared.namesakes.keys()
+        for key, variable in declared.globals.items():
+            words = set(re.findall(r"\w+|&", variable.declaration.whole)) - {key.split()[0]}
+            is_template = (parent := variable.declaration.parent) and parent.kind == "template_declaration"
+            if words & changing and not (is_template or variable.specifiers & {"constexpr", "extern"}):
+                self.global_cell(key)
+        early = re.findall(r"\(\(\s*constructor\b[^;{]*?(\w+)\s*\(\s*(?:void)?\s*\)", self.source.text)
+        self.pass_over(" ".join(early), Scope(), "it is set before main()")
 
     def _unknown_argument(self, routine: Routine, parameter: Syntax) -> CType | Number:
         """A template is taken to be for the type that its NCCL calls name."""
         if "type_parameter" not in parameter.kind:
             return Symbol(name=template_name(parameter), why="a template argument")
-        named = re.findall(r"\bnccl[A-Z]\w+", routine.syntax.code[routine.syntax.start : routine.syntax.end])
+        named = re.findall(r"\bnccl[A-Z]\w+", routine.syntax.whole)
         dtype = next(filter(None, map(dtype_of, named)), "float32")
         return CType(_C_NAMES.get(dtype, f"{dtype}_t"))
 
@@ -93,24 +97,49 @@ class Interpreter(Statements):
         self.guards, self.launch, self._thread = before, None, Scope()
 
     def _mentions(self, routine: Routine, scope: Scope, value: Value) -> bool:
-        body = routine.body.code[routine.body.start : routine.body.end] if routine.body else ""
         names = (name for name, cell in scope.names.items() if isinstance(cell, Cell) and cell.value is value)
-        return any(re.search(rf"\b{name}\b", body) for name in names)
+        return any(re.search(rf"\b{name}\b", routine.code) for name in names)
 
     def call(self, syntax: Syntax, scope: Scope) -> Place:
-        callee, listed = syntax.get("function"), syntax.get("arguments")
+        callee = syntax.get("function")
         while callee and callee.kind == "parenthesized_expression" and callee.children:
             callee = callee.children[0]
         if callee is None:
-            return self._temporary(terms.unknown())
-        name, receiver, held = callee.name or callee.text, None, None
-        if callee.kind == "field_expression":
-            receiver = first(self.read(self.receiver(callee, scope)))
-        elif isinstance(cell := scope.find(name), Cell):
-            held = first(self.load(cell))
-        owner = scope.this if receiver is None else receiver
-        if held is None and isinstance(owner, Struct) and name in self.declared.fields(owner.type.name):
-            held = first(self.load(self.field(owner, name)))
+            return self.temporary(terms.unknown())
+        if callee.kind != "field_expression":
+            return self._call_on(None, [], callee, syntax, scope)
+        owner = self.receiver(callee, scope)
+        return self._with_each(self.read(owner), lambda each: self._call_on(each, owner, callee, syntax, scope))
+
+    def _with_each(self, value: Value, call: Callable[[Value], Place]) -> Place:
+        """Calls each object or function that it may be."""
+        found = [pair for pair in alternatives(value) if isinstance(pair[0], Struct | Callee)]
+        if len({each for each, _ in found}) < 2:
+            return call(first(value))
+        return self._one_of([(partial(call, each), conditions) for each, conditions in found])
+
+    def _one_of(self, calls: Sequence[tuple[Callable[[], Place], tuple[Number, ...]]]) -> Place:
+        place: Place = []
+        for call, conditions in calls:
+            with self.under(*conditions):
+                place += [(target, (*conditions, *more)) for target, more in call()]
+        return place
+
+    def _call_on(self, receiver: Value, owner: Place, callee: Syntax, syntax: Syntax, scope: Scope) -> Place:
+        """The callee may be a variable, a field or an expression that holds a function."""
+        name, held, this = callee.name, None, scope.this if receiver is None else receiver
+        is_global = name in self.declared.globals and name not in self.declared.routines
+        if callee.kind in ("lambda_expression", "pointer_expression", "subscript_expression", "call_expression"):
+            held = self.value(callee.get("argument") if callee.kind == "pointer_expression" else callee, scope)
+            held = self.read(self.pointee(held)) if isinstance(first(held), Pointer) else held
+        elif not owner and (isinstance(scope.find(name), Cell) or is_global):
+            held = self.load(self.variable(callee, scope))
+        elif isinstance(this, Struct) and name in self.declared.fields(this.type.name):
+            held = self.load(self.field(this, name))
+        return self._with_each(held, lambda each: self._call(each, receiver, owner, callee, syntax, scope))
+
+    def _call(self, held: Value, receiver: Value, owner: Place, callee: Syntax, syntax: Syntax, scope: Scope) -> Place:
+        name, listed = callee.name or callee.text, syntax.get("arguments")
         if isinstance(held, Callee) and held.syntax.kind != "lambda_expression":
             callee, name, receiver, held = held.syntax, held.syntax.name, None, None
         templated = next((found for part in callee.inward() if (found := part.get("arguments"))), None)
@@ -119,250 +148,62 @@ class Interpreter(Statements):
         if isinstance(held, Struct):
             return self.call_operator("operator()", held, places)
         if isinstance(held, Callee):
-            return self._temporary(self._call_lambda(held, places))
+            return self.temporary(self._call_lambda(held, places))
 
         if configuration := syntax.child("kernel_call_syntax"):
             sizes = [
                 self.value(each.get("value") or each if each.kind == "compound_literal_expression" else each, scope)
                 for each in configuration.children
             ]
-            return self._temporary(self._launch(syntax, name, given, sizes, places))
+            return self.temporary(self._launch(syntax, name, given, sizes, places))
         if name in _LAUNCHERS:
-            return self._temporary(self._launch_by_call(syntax, name, places))
+            return self.temporary(self._launch_by_call(syntax, name, places))
         if name.endswith("_cast") and given and places and isinstance(given[0], CType):
-            return self._temporary(self.convert(self.read(places[0]), given[0]))
+            return self.temporary(self.convert(self.read(places[0]), given[0]))
         if receiver is None and self.is_type(name, scope):
-            values = {str(i): self.read(place) for i, place in enumerate(places)}
-            return self._temporary(self.build(self.type_named(callee, scope), "", values, braces=False))
+            return self.temporary(self.build_from(self.type_named(callee, scope), "", places))
+        if isinstance(receiver, Array) and name in ("at", "front", "back"):
+            last = terms.apply("-", as_number(self.load(receiver.length)), 1) if name == "back" else 0
+            return self.pointee(self.combine("+", receiver, self.read(places[0]) if places else last))
+        if name in ("ref", "cref") and places and name not in self.declared.routines:
+            return places[0]
+        is_pool = isinstance(receiver, Array) and receiver.element.name in THREADS and name == "emplace_back"
+        if is_pool or (name in (*THREADS, "async", "pthread_create") and name not in self.declared.routines):
+            return self.temporary(self.start_thread(places))
         this = receiver if isinstance(receiver, Struct) else None if callee.kind == "field_expression" else scope.this
         is_outside = callee.qualifiers[:1] == ("std",) or (callee.kind == "field_expression" and not this)
         best = [] if is_outside else self._resolve(name, places, this, callee, given, is_member=receiver is not None)
-        if best[1:] and not places and not self.declared.uses_device(name):
-            return self._temporary(Symbol(why=f"it is not clear which {name}() is meant"))
+        if best[1:] and not (places and self.launch) and not self.declared.uses_device(name):
+            which = Symbol(why=f"it is not clear which {name}() is meant")
+            tests = [terms.apply("==", which, index) for index in range(len(best) - 1)]
+            others = [terms.apply("!", test) for test in tests]
+            calls = [partial(self._enter, routine, given, places, this) for routine in best]
+            return self._one_of([(call, (*others[:i], *tests[i : i + 1])) for i, call in enumerate(calls)])
         if best:
             return self._enter(best[0], given, places, this)
-        return self._temporary(library.call(Call(self, name, syntax, scope, places, receiver, given)))
+        return self.temporary(library.call(Call(self, name, syntax, scope, places, receiver, given, owner)))
 
-    def call_operator(self, name: str, this: Struct, places: list[Place]) -> Place:
-        best = self._resolve(name, places, this, is_member=True)
-        return self._enter(best[0], (), places, this) if best else self._temporary(terms.unknown())
-
-    def _enter(self, routine: Routine, given: TemplateArguments, places: list[Place], this: Struct | None) -> Place:
-        if self.is_rehearsal and self._changes_nothing.get(routine):
-            return self._temporary(None)
-        scope = self._bind(routine, given, places, this if routine.owner else None)
-        result = self._invoke_if_short(routine, scope)
-        is_reference = isinstance(kept := scope.names[RESULT], Cell) and kept.type.form == "reference"
-        return self.pointee(result) if is_reference else self._temporary(result)
-
-    def _resolve(
-        self,
-        name: str,
-        places: list[Place],
-        this: Struct | None,
-        callee: Syntax | None = None,
-        given: TemplateArguments = (),
-        *,
-        is_member: bool = False,
-        is_kernel: bool = False,
-    ) -> list[Routine]:
-        """The definitions that fit a call best."""
-        family = self.declared.family(this.type.name) if this else []
-
-        def fits(routine: Routine) -> bool:
-            optional = max(sum(bool(p.get("default_value")) for p in twin.parameters) for twin in self._twins(routine))
-            variadic = "..." in routine.signature.text
-            if not (variadic or len(routine.parameters) - optional <= len(places) <= len(routine.parameters)):
-                return False
-            if given and (own := self.template_arguments(routine.specialized_for, Scope())) and own != given:
-                return False
-            is_reachable = routine.owner in family or not (
-                is_member or (routine.owner and "static" not in routine.specifiers)
-            )
-            return bool(routine.body) and is_reachable and ("__global__" in routine.specifiers) == is_kernel
-
-        def likeness(routine: Routine) -> tuple[int, ...]:
-            same = 0
-            for parameter, place in zip(routine.parameters, places, strict=False):
-                target = place[0][0]
-                held = decayed(first(target.value)) if isinstance(target, Cell) else None
-                c_type = target.element if isinstance(target, Pointer) else target.type
-                wanted = self.type_of(parameter, parameter.get("declarator"), Scope()).variable()
-                if isinstance(held, Pointer):
-                    same += (wanted.inner is not None) + 2 * (wanted.element.dtype == held.element.dtype)
-                else:
-                    same += (
-                        (wanted.inner is None) + (wanted.name == c_type.name) + (wanted.is_real == terms.is_real(held))
-                    )
-            is_for_here = ("__device__" in routine.specifiers) == bool(self.launch)
-            nearness = family[::-1].index(routine.owner) if routine.owner in family else -1
-            is_const = routine.signature.text.endswith("const")
-            return is_for_here, nearness, same, bool(given and routine.specialized_for), not is_const
-
-        found = [routine for routine in self.declared.routines.get(name, ()) if fits(routine)]
-        if found[1:] and callee and not is_member and (callee.qualifiers or not this):
-            found = meant({routine: routine.home for routine in found}, callee, self.within)
-        ranked = {routine: likeness(routine) if found[1:] else () for routine in found}
-        return [routine for routine in found if ranked[routine] == max(ranked.values())]
-
-    def _twins(self, routine: Routine) -> list[Routine]:
-        """Itself and its prototypes, which may hold the defaults."""
-        alike = self.declared.routines[routine.name]
-        return [t for t in alike if t is routine or (not t.body and len(t.parameters) == len(routine.parameters))]
-
-    def _bind(
-        self,
-        routine: Routine,
-        given: TemplateArguments,
-        places: list[Place],
-        this: Struct | None,
-        *,
-        is_called: bool = True,
-    ) -> Scope:
-        scope = Scope(self.scope_of(this.type) if this else self._thread, this=this)
-        if this and scope.parent:
-            scope.parent.parent = self._thread
-        arguments = dict(zip(map(template_name, routine.template), given, strict=False))
-        for parameter in routine.template:
-            name, default = template_name(parameter), parameter.get("default_value") or parameter.get("default_type")
-            found = arguments.get(name, self._deduced(name, routine, places))
-            if found is None and default:
-                found = (
-                    self.type_named(default, scope) if parameter.get("default_type") else self.number(default, scope)
-                )
-            if "type_parameter" in parameter.kind:
-                scope.names[name] = found if isinstance(found, CType) else CType()
-            else:
-                scope.names[name] = self.cell(
-                    name, CType("int", const=True), None if isinstance(found, CType) else found
-                )
-        result = self.type_of(routine.syntax, routine.syntax.get("declarator"), scope)
-        naming, self.is_naming = self.is_naming, not result.is_number or self.declared.uses_device(routine.name)
-        for index, parameter in enumerate(routine.parameters):
-            defaults = (twin.parameters[index].get("default_value") for twin in self._twins(routine))
-            default = next(filter(None, defaults), None)
-            place = places[index] if index < len(places) else self.place(default, scope) if default else None
-            if place and not is_called and index >= len(places):  # the caller may pass something else
-                likely, place = terms.estimate(self.read(place)), None
-            else:
-                likely = 1 if routine.name == "main" else None
-            cell = self._parameter(parameter, place, scope, f"argument_{index}")
-            if place is None and isinstance(value := self.load(cell), Symbol):
-                value.value, value.why = likely, "no caller gives it"
-        self.is_naming = naming
-        scope.names[RESULT] = self.cell("", result)
-        return scope
-
-    def _parameter(self, parameter: Syntax, place: Place | None, scope: Scope, unnamed: str) -> Cell:
-        declarator = parameter.get("declarator")
-        name, c_type = (declarator.name if declarator else "") or unnamed, self.type_of(parameter, declarator, scope)
-        if c_type.form == "reference" and place:
-            is_value = c_type.element.const and c_type.element.is_number
-            referred = None if is_value else self.referred(place)
-            if referred and isinstance(referred.value, Struct):  # a constructor gets the object without its variable
-                referred.type = referred.type if referred.type.name else referred.value.type
-            if referred and (referred.name or referred.type.name):
-                scope.names[name] = referred
-                return referred
-        c_type = c_type.element if c_type.form == "reference" else c_type
-        c_type = replace(c_type, form="pointer") if c_type.form == "array" else c_type
-        scope.names[name] = cell = self.cell(name, c_type)
-        cell.value = self.named(self.convert(self.read(place), c_type, name), cell) if place else None
-        return cell
-
-    def _deduced(self, name: str, routine: Routine, places: list[Place]) -> CType | Number | None:
-        for parameter, place in zip(routine.parameters, places, strict=False):
-            target, specifier, declarator = place[0][0], parameter.get("type"), parameter.get("declarator")
-            held = first(target.value) if isinstance(target, Cell) else None
-            if declarator and isinstance(held, Array) and re.search(rf"\[ *{name} *\]", declarator.text):
-                return as_number(held.length.value)
-            if specifier and specifier.text == name:
-                c_type = target.element if isinstance(target, Pointer) else target.type
-                if declarator and re.search(r"[*\[]", declarator.text):
-                    pointer = decayed(held)
-                    c_type = pointer.element if isinstance(pointer, Pointer) else c_type.element
-                elif not (c_type.name or c_type.inner) and isinstance(held, Number):
-                    c_type = CType("float" if terms.is_real(held) else "int")
-                if c_type.name or c_type.inner:
-                    return c_type.variable()
-        return None
-
-    def _invoke_if_short(self, routine: Routine, scope: Scope) -> Value:
-        """Long work of the host alone, such as filling an array with random numbers, is not followed."""
-        if self.launch or self.allowed < MAX_SPENT or self.declared.uses_device(routine.name):
-            began, touches = self.clock, len(self.touches)
-            result = self._invoke(routine, scope)
-            stores = (touch.is_store and touch.cell.born < began for touch in self.touches[touches:])
-            self._changes_nothing[routine] = result is None and not any(stores)
-            return result
-        mark = self._mark()
-        before = self.guards, self.visit, self.is_naming, self.is_rehearsal, self.within, list(self._stack)
-        try:
-            self.allowed = min(self.spent + MAX_ON_HOST, MAX_SPENT - 1) if routine not in self._long else 0
-            return self._invoke(routine, scope)
-        except Exhausted:
-            self.guards, self.visit, self.is_naming, self.is_rehearsal, self.within, self._stack = before
-            self._undo(mark)
-            self._long.add(routine)
-        finally:
-            self.allowed = MAX_SPENT
-        why = f"{routine.name}() sets it"
-        written = [name for name in self.declared.reached(routine.name) if name in self.declared.written]
-        keys = (key for name in written for key in self.declared.namesakes.get(name, ()))
-        cells = [self.globals.get(key) or self._global(key) for key in keys]
-        cells += [cell for cell in scope.names.values() if isinstance(cell, Cell) and not cell.type.const]
-        for cell in cells:
-            self.forget(cell.value if isinstance(cell.value, Pointer) else Pointer(cell, cell.type), why)
-        self.forget(scope.this, why)
-        return Symbol(real=isinstance(kept := scope.names[RESULT], Cell) and kept.type.is_real, why=why)
-
-    def _invoke(self, routine: Routine, scope: Scope) -> Value:
-        result = scope.names[RESULT]
-        assert isinstance(result, Cell)
-        if len(self._stack) >= MAX_DEPTH or self._stack.count(routine) > 1 or not routine.body:
+    def start_thread(self, places: list[Place]) -> Value:
+        """One that uses a GPU runs here and now. What any other may set is unknown from here on."""
+        values = [first(self.read(place)) for place in places]
+        index, work = next(((i, each) for i, each in enumerate(values) if isinstance(each, Callee)), (0, None))
+        if not (work and self.leads_to_device(work.syntax, work.scope)):
+            for value in values:
+                self.forget(value if isinstance(value, Callee | Pointer) else None, "a thread sets it", lasting=True)
             return terms.unknown()
-        self._stack.append(routine)
-        outer, self.within = self.within, routine.home
-        naming, self.is_naming = self.is_naming, not result.type.is_number or self.declared.uses_device(routine.name)
-        with self.visiting(routine.body, scope, routine):
-            initializers = routine.syntax.child("field_initializer_list")
-            for each in initializers.children if initializers and scope.this else ():
-                self._initialize(each.children[0].name, each.children[-1], scope)
-            self.block(routine.body.children, scope)
-        self.is_naming, self.within = naming, outer
-        self._stack.pop()
-        return result.value if result.value is not None or result.type.name == "void" else terms.unknown()
-
-    def _initialize(self, name: str, listed: Syntax, scope: Scope) -> None:
-        """One entry of a constructor's list: a field, a base class, or another constructor."""
-        this, places = scope.this, [self.place(argument, scope) for argument in listed.children]
-        assert this
-        declared = self.declared.fields(this.type.name).get(name)
-        if name in self.declared.family(this.type.name):
-            for routine in self._resolve(name, places, this, is_member=True)[:1]:
-                self._invoke(routine, self._bind(routine, (), places, this))
-        elif declared and declared.is_reference and places and (referred := self.referred(places[0])):
-            this.fields[name] = referred
+        before, self.in_thread, places = self.in_thread, True, places[index + 1 :]
+        if work.syntax.kind == "lambda_expression":
+            self._call_lambda(work, places)
         else:
-            cell, given = self.field(this, name), {str(i): self.read(place) for i, place in enumerate(places)}
-            value = self.build(cell.type, name, given, braces=listed.kind == "initializer_list")
-            cell.value = self.named(value, cell, True)
-
-    def _call_lambda(self, callee: Callee, places: list[Place]) -> Value:
-        scope, declarator, body = callee.scope.inner(), callee.syntax.get("declarator"), callee.syntax.get("body")
-        listed = declarator.get("parameters") if declarator else None
-        for parameter, place in zip(listed.children if listed else (), places, strict=False):
-            self._parameter(parameter, place, scope, "")
-        scope.names[RESULT] = result = self.cell("", CType())
-        self.execute(body, scope)
-        return result.value
-
-    def construct(self, made: Struct, arguments: list[Value]) -> bool:
-        places = [self._temporary(argument) for argument in arguments]
-        found = self._resolve(made.type.name.rpartition("::")[2], places, made, is_member=True)
-        for routine in found[:1]:
-            self._invoke(routine, self._bind(routine, (), places, made))
-        return bool(found)
+            alike = self.declared.routines[work.syntax.name]
+            is_method = places and any(each.owner and "static" not in each.specifiers for each in alike)
+            owner = first(self.read(places.pop(0))) if is_method else None
+            owner = first(self.read(self.pointee(owner))) if isinstance(owner, Pointer) else owner
+            this = owner if isinstance(owner, Struct) else None
+            for routine in self._resolve(work.syntax.name, places, this)[:1]:
+                self._enter(routine, self.template_arguments(work.syntax.get("arguments"), work.scope), places, this)
+        self.in_thread = before
+        return 0
 
     def _launch(
         self, site: Syntax, name: str, given: TemplateArguments, sizes: list[Value], places: list[Place]

@@ -10,10 +10,12 @@ from cuco_ray.frontends.cuda.interpreter.terms import RANK, Number, Symbol, Term
 from cuco_ray.frontends.cuda.interpreter.values import (
     Array,
     Buffer,
+    Callee,
     Cell,
     CType,
     Handle,
     Pointer,
+    Struct,
     Value,
     alternatives,
     first,
@@ -22,7 +24,9 @@ from cuco_ray.frontends.cuda.operations import OPERATIONS
 from cuco_ray.model import dtypes
 from cuco_ray.workloads.c_types import dtype_of
 
-_SETTER = re.compile(r"(?i)option|arg|flag|param|query|get_to|read|load|parse|from_|^(value|tie)$")
+_SETTER = re.compile(r"(?i)option|arg|flag|param|query|get_to|read|load|parse|from_|^(value|tie|exchange)$")
+_KEEPER = re.compile(r"(?i)option|flag|regist|bind|^(value|bool_switch)$")  # it sets the variable later
+_LOOKS = re.compile(r"c?r?(begin|end)|empty|size|length|capacity|reserve|shrink_to_fit|count|find|load|get|value")
 
 
 def call(made: Call) -> Value:
@@ -89,7 +93,8 @@ def _create(c: Call) -> None:
     if "InitRank" in c.name:
         handle.ranks, handle.rank = c.number(1), c.number(2 if "Scalable" in c.name else 3)
         groups = [effect.name for effect in c.machine.effects if effect.kind == "group"]
-        if groups[-1:] == ["ncclGroupStart"] and (handle.rank == 1 or getattr(handle.rank, "kind", "") == "counter"):
+        is_one_of_many = c.machine.in_thread or groups[-1:] == ["ncclGroupStart"]
+        if is_one_of_many and (handle.rank == 1 or getattr(handle.rank, "kind", "") == "counter"):
             c.machine.devices.add(repr(handle.ranks))
     elif c.name == "ncclCommSplit":
         handle.ranks, handle.rank = _split(c)
@@ -325,28 +330,30 @@ def _other(c: Call) -> Value:
         effect = c.effect("outside")
         for pointer in pointers:
             machine.escape(effect, pointer)
+    is_api, why = re.match(r"cuda|nccl|cublas|MPI_", c.name), f"{c.name}() sets it"
+    lasting = not is_api and bool(_KEEPER.search(c.name))
     for index, value in enumerate(c.values):
-        if isinstance(value, Pointer) and not (index == 1 and c.name == "memcpy"):
-            machine.forget(value, f"{c.name}() sets it")
-    if re.match(r"cuda|nccl|cublas|MPI_", c.name):
+        is_callback = isinstance(value, Callee) and not is_api
+        if (isinstance(first(value), Pointer) or is_callback) and not (index == 1 and c.name == "memcpy"):
+            machine.forget(value, why, lasting=lasting)
+    if is_api:
         return 0
-    for index, place in enumerate(c.places):
-        for cell, _ in place if _may_set(c, index) else ():
-            if isinstance(cell, Cell) and not cell.type.const:
-                machine.forget(Pointer(cell, cell.type), f"{c.name}() sets it")
+    prototypes = machine.declared.routines.get(c.name, [])
+    is_const = _LOOKS.fullmatch(c.name) or any(each.signature.text.endswith("const") for each in prototypes)
+    changed = list(c.owner) if isinstance(c.receiver, Struct | Array | int | float) and not is_const else []
+    for name in sorted(machine.declared.shared) if prototypes else ():
+        changed += [(machine.global_cell(key), ()) for key in machine.declared.namesakes.get(name, ())]
+    for index, place in enumerate(c.places):  # without a prototype, the function's name has to tell
+        guessed = _SETTER.search(c.name) or (isinstance(c[index], Struct) and c.receiver is None)
+        changed += place if (any(each.may_set(index) for each in prototypes) if prototypes else guessed) else []
+    for cell, _ in changed:
+        if isinstance(cell, Cell):
+            machine.forget(Pointer(cell, cell.type), why, lasting=lasting)
     return Symbol(
         sources=c.values,
         real=c.name in ("atof", "stof", "stod", "strtod", "strtof") or any(map(terms.is_real, c.values)),
         why=f"it comes from {c.name}()",
     )
-
-
-def _may_set(c: Call, index: int) -> bool:
-    """Whether an argument is passed by reference. Without a prototype, the function's name has to tell."""
-    taken = [each.parameters[index:] for each in c.machine.declared.routines.get(c.name, ())]
-    if not taken:
-        return bool(_SETTER.search(c.name))
-    return any(re.fullmatch(r"(?!.*\bconst\b).*&.*", rest[0].text) for rest in taken if rest)
 
 
 def _is_text(pointer: Value) -> bool:

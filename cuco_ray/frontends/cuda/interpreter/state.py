@@ -4,6 +4,8 @@ Both sides of an undecided branch run, one after the other. `guards` holds the c
 statement, and a store under a guard leaves a choice between the new value and the old.
 """
 
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,10 +19,12 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     OWN,
     Array,
     Buffer,
+    Callee,
     Cell,
     Choice,
     CType,
     Handle,
+    Place,
     Pointer,
     Scope,
     Struct,
@@ -29,6 +33,7 @@ from cuco_ray.frontends.cuda.interpreter.values import (
     choose,
 )
 from cuco_ray.frontends.cuda.syntax import Syntax
+from cuco_ray.model.source import code_only
 
 MAX_SPENT = 600_000
 
@@ -131,7 +136,7 @@ class Given:
     doubts: Mapping[str, str] = field(default_factory=dict)  # variables that `step` must take as unknown, and why
 
 
-class State:
+class State(ABC):
     def __init__(self, declared: Declarations, given: Given) -> None:
         self.declared, self.source, self.given, ranks = declared, declared.source, given, given.ranks
         self._step_began: int | None = None
@@ -142,7 +147,7 @@ class State:
         self.effects: list[Effect] = []
         self.exits: list[tuple[Term, ...]] = []  # the conditions under which the program gives up
         self.statics: set[Symbol] = set()  # what a function's static variables hold when it is called
-        self.singletons: dict[Syntax, Cell] = {}  # its static objects, by their declarations
+        self.singletons: dict[Syntax, Cell] = {}  # its statics that last, by their declarators
         self.sizes: dict[tuple[str, int], Symbol] = {}
         self.devices: set[str] = set()  # as in Given
         self.device_count: Number | None = None  # within a loop over the GPUs
@@ -153,6 +158,10 @@ class State:
         self.is_rehearsal = False  # the statements run only to see which variables they change
         self.visit: Visit
         self.launch: Effect | None = None  # whose kernel is being followed
+        self.in_thread = False  # that the program started
+
+    @abstractmethod
+    def global_cell(self, key: str) -> Cell: ...
 
     @contextmanager
     def under(self, *conditions: Number) -> Iterator[None]:
@@ -209,6 +218,14 @@ class State:
     def cell(self, name: str, c_type: CType, value: Value = None) -> Cell:
         return Cell(name, c_type, value, self.clock, self.guards)
 
+    def temporary(self, value: Value) -> Place:
+        return [(self.cell("", CType(), value), ())]
+
+    def earlier(self, cell: Cell, time: int) -> Value:
+        """What it held at that place among the touches."""
+        now = self.load(cell)
+        return next((narrowed(each.old, self.guards) for each in self.touches[time:] if each.cell is cell), now)
+
     def load(self, cell: Cell) -> Value:
         if cell.value is None:
             cell.value = self.fresh(cell)
@@ -222,6 +239,8 @@ class State:
     def store(self, cell: Cell, value: Value) -> None:
         self.touches.append(Touch(cell, cell.value, True, self.guards))
         self.spent += 2
+        if cell.lost and isinstance(value, Number) and not (isinstance(value, Symbol) and value.kind == "unknown"):
+            value = Symbol(value=terms.estimate(value), real=terms.is_real(value), sources=[value], why=cell.lost)
         cell.value = choose(
             terms.fold("&&", (each for each in self.guards if each not in cell.guards), 1), value, cell.value
         )
@@ -278,27 +297,53 @@ class State:
             array.rest.value = None
         return array.cells[OWN]
 
-    def forget(self, value: Value, why: str, depth: int = 0) -> None:
-        """Code that cannot be followed may have written the numbers that `value` leads to in the host's memory."""
-        cells: list[Cell] = []
-        elements: list[Cell] = []
-        for each, _ in alternatives(value):
-            target = each.target if isinstance(each, Pointer) and not each.element.const else each
-            if isinstance(target, Buffer):
-                target = target.on_host
-            if isinstance(target, Array):
-                elements += [*target.cells.values(), target.rest]
-            elif isinstance(target, Cell):
-                cells.append(target)
-            elif isinstance(target, Struct):
-                cells += target.fields.values()
-                target.zeroed, target.is_foreign = False, True
-        for cell in cells + elements:
-            if isinstance(cell.value, Struct | Array):
-                self.forget(cell.value if depth < 4 else None, why, depth + 1)
-            elif cell.type.form == "plain" and cell.type.name not in HANDLES and not self.is_struct(cell.type):
-                name = cell.name if cell in cells and self.is_naming and not self.launch else ""  # as a dimension
-                self.store(cell, Symbol("unknown", name, terms.estimate(cell.value), real=cell.type.is_real, why=why))
+    def forget(self, value: Value, why: str, *, lasting: bool = False) -> None:
+        """Code that is not followed may have written the numbers that `value` leads to in the host's memory.
+
+        If `lasting`, it may do so again at any time.
+        """
+        pending, seen = [value], set[object]()
+        while pending:
+            for each, _ in alternatives(pending.pop()):
+                target = each.target if isinstance(each, Pointer) and not each.element.const else each
+                target = target.on_host if isinstance(target, Buffer) else target
+                if target in seen:
+                    continue
+                seen.add(target)
+                cells = [target] if isinstance(target, Cell) else []
+                if isinstance(target, Array):
+                    cells = [*target.cells.values(), target.rest]
+                elif isinstance(target, Struct):
+                    cells = list(target.fields.values())
+                    target.zeroed, target.is_foreign, target.copy_of = False, True, None
+                elif isinstance(target, Callee):
+                    self.pass_over(target.syntax.whole, target.scope, why, lasting=lasting)
+                for cell in cells:
+                    is_plain = cell.type.form == "plain" and cell.type.name not in HANDLES
+                    if not (is_plain and isinstance(cell.value, Number | None)) or self.is_struct(cell.type):
+                        pending += [] if isinstance(cell.value, Callee) else [cell.value]
+                    elif not (cell.type.const and isinstance(target, Cell)):
+                        is_named = self.is_naming and not (self.launch or isinstance(target, Array))  # as a dimension
+                        likely, is_real = terms.estimate(cell.value), cell.type.is_real
+                        self.store(cell, Symbol("unknown", cell.name * is_named, likely, real=is_real, why=why))
+                        cell.lost = why if lasting else cell.lost
+
+    def pass_over(self, code: str, scope: Scope, why: str, *, lasting: bool = False) -> None:
+        """Forgets whatever this code and the functions that it names may change."""
+        declared, code = self.declared, code_only(code)
+        words = set(re.findall(r"\w+", code))
+        called = {word for name in words & declared.routines.keys() for word in declared.reached(name)}
+        bodies = [routine.code for name in called for routine in declared.routines.get(name, ())]
+        own = declared.changed_in(code)
+        receivers = set(re.findall(r"(\w+)\s*(?:\.|->)\s*\w+\s*\(", code))
+        found = [scope.find(name) for name in sorted(own | receivers)]
+        names = sorted({name for name in own if not scope.find(name)}.union(*map(declared.changed_in, bodies)))
+        found += [self.global_cell(key) for name in names for key in declared.namesakes.get(name, ())]
+        if scope.this and {"this", *declared.fields(scope.this.type.name)}.intersection(names):
+            self.forget(scope.this, why, lasting=lasting)
+        for cell in found:
+            if isinstance(cell, Cell):
+                self.forget(Pointer(cell, cell.type), why, lasting=lasting)
 
 
 def narrowed(value: Value, guards: tuple[Term, ...]) -> Value:

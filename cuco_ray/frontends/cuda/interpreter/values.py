@@ -86,6 +86,7 @@ class Cell:
     value: "Value" = None
     born: int = -1  # by the interpreter's clock
     guards: tuple[Term, ...] = ()  # the conditions under which it was made
+    lost: str = ""  # why it may change unseen at any time
 
 
 @dataclass(eq=False)
@@ -110,6 +111,7 @@ class Struct:
     zeroed: bool = False
     is_foreign: bool = False  # made by code that is not seen, so that its defaults say nothing
     copy_of: "Struct | None" = None  # it has the fields that nothing had touched by then
+    copied_at: int = 0  # as a place among the touches
     fields: dict[str, Cell] = field(default_factory=dict)
 
 
@@ -120,6 +122,7 @@ class Array:
     length: Cell
     rest: Cell  # stands for every element that `cells` lacks
     cells: dict[int, Cell] = field(default_factory=dict)
+    places: "list[Place]" = field(default_factory=list)  # that the items of a braced list name
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,9 @@ class Callee:
 
 
 Value = Number | Pointer | Struct | Array | Handle | Choice | Callee | None  # None: never set
+
+# Each cell or device address that an expression may name, with its conditions.
+Place = list[tuple[Cell | Pointer, tuple[Number, ...]]]
 
 
 def choose(condition: Number, a: Value, b: Value) -> Value:

@@ -155,7 +155,7 @@ class Baseline:
 
     def _questions(self, pruner: Pruner) -> dict[str, str]:
         questions = dict(self._entry.questions)
-        for macro in pruner.undecided():
+        for macro in pruner.undecided() + pruner.choosing({slot.cell.name for slot in self._entry.slots}):
             if file := built_with(self._machine.source, macro):
                 cure = f"if so, run init again with -D {macro}"
                 questions[macro] = f"it is taken as undefined here, but {file} may define it; {cure}"

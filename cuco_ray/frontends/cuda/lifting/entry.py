@@ -86,10 +86,11 @@ class Entry:
         self._ask_about_statics()
 
     def _ask_about_statics(self) -> None:
-        for visit in (visit for part in self._step.parts for visit in within(part)):
-            cell = self._machine.singletons.get(visit.syntax)
-            if cell and isinstance(held := first(cell.value), Struct) and self._read & {*held.fields.values()}:
-                where = self._machine.source.place(visit.syntax)
+        statements = {visit.syntax for part in self._step.parts for visit in within(part)}
+        for declarator, cell in self._machine.singletons.items():
+            cells = set(held.fields.values()) if isinstance(held := first(cell.value), Struct) else {cell}
+            if declarator.parent in statements and cells & self._read:
+                where = self._machine.source.place(declarator)
                 self.questions[cell.name] = f"the static at {where} starts afresh here; give it your program's values"
         given = frozenset().union(*(terms.origins(slot.value) for slot in self.slots))
         for effect in (effect for effect in self._step.effects if effect.kind in WORK):
@@ -181,6 +182,8 @@ class Entry:
             or "constexpr" in variable.specifiers
         ):
             inner = [each.value for each in value.cells.values()] if isinstance(value, Array) else [value]
+            for why in sorted(each.why for part in inner for each in terms.symbols_of(part) if each.why and is_fixed):
+                self.questions[cell.name] = f"{why}; give it your program's value"
             if is_fixed or isinstance(value, Array | Struct):
                 self.pinned.update(*map(terms.symbols_of, inner))
             elif not self._step.selection.call and terms.symbols_of(value):
@@ -266,7 +269,9 @@ class Entry:
             self._say(f"{c_type} {name}{{}};")
 
     def _fill(self, cell: Cell, path: str) -> None:
-        self._paths.setdefault(cell, path)
+        is_alias = self._paths.setdefault(cell, path) != path
+        if is_alias and any(touch.is_store and touch.cell is cell for touch in self._step.touches):
+            self.questions[cell.name] = f"the step changes it, but {path} is a copy here and no reference; use one name"
         value = first(self._value(cell))
         if isinstance(value, Struct):
             asked = [field for name, field in value.fields.items() if name.startswith(("dim ", "tensor "))]

@@ -28,6 +28,7 @@ _OPTIONAL_HEADERS = {
     r"thread|mutex|future|random|filesystem": r"(thread|mutex|future|mt19937|\w+_distribution|filesystem)\b",
 }
 _LONE_COMMENT = r"(?m)(?:(?:^//.*\n)+|^/\*(?:[^*]|\*(?!/))*\*/\n)(?=\n)"  # it was about code that is gone
+_HARMLESS = re.compile(r"^_|NVTX|PROFIL|DEBUG")  # of macros
 _ALWAYS = " "  # in place of a name
 _LICENCE = r"(?i)copyright|licen[cs]e"
 
@@ -179,7 +180,16 @@ class Pruner:
             if group.skipped.strip() and any(start < group.end and group.start < end for start, end in kept)
         )
         names = (name for group in matter for name in sorted(group.undefined - guards))
-        return [name for name in dict.fromkeys(names) if not re.search(r"^_|NVTX|PROFIL|DEBUG", name)]
+        return [name for name in dict.fromkeys(names) if not _HARMLESS.search(name)]
+
+    def choosing(self, variables: set[str]) -> list[str]:
+        """Those that may choose a value anywhere: the program has a default for them, or sets one of `variables`."""
+        defaults = {macro.name for macro in self._macros} - self._source.sizes.keys()
+        names: set[str] = set()
+        for group in self._source.conditions:
+            sets_one = self._declared.changed_in(group.skipped) & variables
+            names |= group.undefined if sets_one else group.undefined & defaults
+        return [name for name in sorted(names) if not _HARMLESS.search(name)]
 
 
 def _is_special(item: Item) -> bool:

@@ -37,6 +37,7 @@ SAME_FOR_ALL = (
 )
 
 _NEEDED = (*WORK, "group", "record", "wait", "from_host")
+_ONE_THREAD = re.compile(r"#\s*pragma\s+omp\s+(master|masked|single|section)\b.*\s*\Z")
 _REFUSED = {
     "set_up": ("allocates, frees or creates", ""),
     "outside": ("is neither CUDA nor NCCL", ""),
@@ -99,8 +100,14 @@ class Trimmed:
     def _refuse_other_devices(self, effects: list[Effect]) -> None:
         in_turn = {effect for loop in self._device_loops for effect in self._effects(loop)}
         idle = {effect.visit for effect in self._dropped}  # such as a look at the first GPU's clock
+        source = self._machine.source
+        for visit in (visit for part in self.parts for visit in within(part)):
+            start = source.covering(visit.syntax)[0]
+            is_alone = _ONE_THREAD.search(source.text, max(start - 200, 0), start)
+            if is_alone and any(effect.kind in WORK for effect in self._effects(visit)):
+                raise Unliftable(f"{source.place(visit.syntax)} runs on one GPU only.", SAME_FOR_ALL)
         for effect in effects:
-            where = self._machine.source.place
+            where = source.place
             if effect.kind == "across" and effect.visit not in idle:
                 raise Unliftable(f"{where(effect.site)}: one GPU uses another's {effect.name}.", SAME_FOR_ALL)
             if effect.kind in WORK and in_turn and effect not in in_turn:
