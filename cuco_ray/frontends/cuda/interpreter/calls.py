@@ -99,14 +99,14 @@ def method(c: Call) -> Value:
         owner.length.value = machine.device_count
         return 0
     if c.name in ("push_back", "emplace_back"):
-        machine.write(machine.pointee(machine.combine("+", owner, length)), c[0])
+        is_made = c.name == "emplace_back" and machine.is_struct(owner.element)
+        added = machine.build_from(owner.element, "", c.places) if is_made else c[0]
+        machine.write(machine.pointee(machine.combine("+", owner, length)), added)
     if c.name in ("push_back", "emplace_back", "resize", "assign", "clear"):
         machine.store(owner.length, terms.apply("+", length, 1) if "back" in c.name else c.number(0))
         if c.name == "assign" or (c.name == "resize" and c[1] != 0):
             machine.forget(owner, "it is assigned at run time")
         return 0
-    if re.match("insert|erase|pop_|emplace|swap", c.name):
-        machine.forget(Pointer(owner.length, CType()), f"{c.name}() sets it")
     return {"size": length, "data": decayed(owner), "begin": decayed(owner)}.get(c.name)
 
 
@@ -147,7 +147,8 @@ def _extreme(c: Call) -> Value:
 
 @models("swap", HOST, DEVICE)
 def _swap(c: Call) -> None:
-    for place, value in zip(c.places, c.values[::-1], strict=True):
+    places = [c.owner, *c.places] if c.owner else c.places
+    for place, value in zip(places, [c.machine.read(place) for place in places[::-1]], strict=True):
         c.machine.write(place, value, naming=False)
         if isinstance(pointer := first(value), Pointer) and isinstance(pointer.target, Buffer):
             pointer.target.swapped = True

@@ -127,6 +127,8 @@ class Conversions(State):
             return terms.apply("*", c_type.length, self.size_of(c_type.element))
         if c_type.dtype or c_type.name == "void":
             return dtypes.ITEM_SIZES[c_type.dtype or "uint8"] * c_type.lanes
+        if self.declared.is_union(c_type.name):
+            return terms.unknown()
         scope, total, widest = self.scope_of(c_type), 0, 1
         for variable in self.declared.fields(c_type.name).values():
             part = self.type_of(variable.declaration, variable.declarator, scope)
@@ -151,8 +153,7 @@ class Conversions(State):
             c_type = self.type_of(variable.declaration, variable.declarator, scope) if variable else CType()
             c_type = c_type.element if c_type.form == "reference" else c_type
             cell = owner.fields[name] = Cell(name, c_type, None, owner.born, owner.guards)
-            record = self.declared.record(owner.type.name)
-            is_union = record and record.syntax.kind == "union_specifier"
+            is_union = self.declared.is_union(owner.type.name)
             if not self.launch and (is_union or (variable and variable.declaration.child("bitfield_clause"))):
                 cell.lost = "it shares its bytes with other fields"
             elif owner.copy_of:
@@ -206,6 +207,10 @@ class Conversions(State):
                 inner = self._copy(self.load(cell), cell)
                 is_shared = key in declared and declared[key].is_reference
                 copy.fields[key] = cell if is_shared else self.cell(key, cell.type, inner)
+            own = value.type.name.rpartition("::")[2]
+            for routine in () if self.launch else self.declared.routines.get(own, ()):  # its copy constructor
+                if re.search(rf"\( ?const {own} ?&[^,]*$", routine.signature.text):
+                    self.pass_over(routine.code, Scope(this=copy), f"the copy constructor of {own} sets it")
             return copy
         if self.is_struct(c_type) and value is not None:
             return self.build(c_type, name, {"0": value}, braces=False)

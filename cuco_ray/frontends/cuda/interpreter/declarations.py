@@ -123,6 +123,9 @@ class Declarations:
     def record(self, name: str) -> Record | None:
         return self.records.get(name.rpartition("::")[2])
 
+    def is_union(self, name: str) -> bool:
+        return (record := self.record(name)) is not None and record.syntax.kind == "union_specifier"
+
     def family(self, name: str) -> list[str]:
         """A class and its bases."""
         names = [name.rpartition("::")[2]]
@@ -133,6 +136,13 @@ class Declarations:
     def fields(self, name: str) -> dict[str, Variable]:
         records = (self.records[each] for each in reversed(self.family(name)) if each in self.records)
         return {name: variable for record in records for name, variable in record.fields.items()}
+
+    def static_field(self, owner: str, name: str) -> str | None:
+        """Its key among the globals."""
+        homes = self.namesakes.get(name, {}).items()
+        return next(
+            (key for key, home in homes for each in self.family(owner) if f"::{home}".endswith(f"::{each}::")), None
+        )
 
     def reached(self, name: str) -> set[str]:
         """The words in the functions of that name, and in those that they name."""

@@ -190,7 +190,9 @@ class Expressions(Conversions):
         elif _FAILURE.fullmatch(name):
             value = 999
         elif value is None:
-            value = self._names.setdefault(name, Symbol("name", syntax.text))
+            value = self._names.setdefault(
+                name, Symbol("unknown" if name.startswith("FLAGS_") else "name", syntax.text)
+            )
         return self.cell("", CType(), value)
 
     def global_cell(self, key: str) -> Cell:
@@ -209,8 +211,8 @@ class Expressions(Conversions):
         if value is None and variable.initial:
             value = self.convert(self.value(variable.initial, Scope()), cell.type, name)
         cell.value = self.named(self.fresh(cell, zeroed=True) if value is None else value, cell, True)
-        if cell.type.form == "reference" and variable.initial and isinstance(cell.value, Number):
-            cell.type = cell.type.element
+        if cell.type.form == "reference" and variable.initial and isinstance(cell.value, Number | Struct):
+            cell.type = cell.type.variable()
             for alias in (Pointer(cell, cell.type), self._address(variable.initial, Scope())):
                 self.forget(alias, f"{name} is a reference", lasting=True)
         is_constant = cell.type.const or "constexpr" in variable.specifiers
@@ -277,7 +279,8 @@ class Expressions(Conversions):
                 continue
             for each, more in alternatives(self.load(owner)):
                 if isinstance(each, Struct):
-                    place.append((self.field(each, name), (*conditions, *more)))
+                    key = self.declared.static_field(each.type.name, name)
+                    place.append((self.global_cell(key) if key else self.field(each, name), (*conditions, *more)))
                 else:
                     is_real = owner.type.is_real if owner.type.dtype else bool(self.launch)
                     place.append((self.cell("", CType(), terms.unknown(each, real=is_real)), conditions))
@@ -359,7 +362,9 @@ class Expressions(Conversions):
             return self._result(self.call_operator(f"operator{operator}", old, [self.temporary(value)]))
         self.write(place, value)
         if len(place) == 1 and isinstance(new := first(self.read(place)), Struct) and new is not old:
-            for name, cell in list(old.fields.items()):  # pointers to the fields stay good
+            is_this = isinstance(target := place[0][0], Cell) and not target.name
+            for name in list(self.declared.fields(old.type.name) if is_this else old.fields):
+                cell = self.field(old, name)  # pointers to it stay good
                 self.store(cell, self.load(self.field(new, name)))
                 new.fields[name] = cell
         return value
@@ -380,6 +385,8 @@ class Expressions(Conversions):
                 self.forget(self._address(right, scope), "it is read at run time")
             else:
                 other = self.value(right, scope)
+                if operator == "<<" and isinstance(first(result), Struct) and not self.launch:
+                    self.forget(result, "operator<< sets it")
                 if operator in _SIGN_MATTERS and self._wraps(link, scope, result, other):
                     result = Symbol(why=f"a negative number is taken as unsigned at {self.source.place(link)}")
                 else:

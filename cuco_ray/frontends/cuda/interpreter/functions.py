@@ -146,6 +146,11 @@ class Functions(Loops):
             cell = self._parameter(parameter, place, scope, f"argument_{index}")
             if place is None and isinstance(value := self.load(cell), Symbol):
                 value.value, value.why = likely, "no caller gives it"
+        if not self.launch and (pack := re.search(r"[^,(]*\.\.\.", routine.signature.text)):  # it is not followed
+            rest = places[routine.signature.text.count(",", 0, pack.start()) :]
+            if "&" not in pack[0] or "const" in pack[0]:
+                rest = [self.temporary(held) for each in rest if isinstance(held := self.read(each), Pointer)]
+            self.forget_all(rest, f"{routine.name}() may set it")
         self.is_naming = naming
         scope.names[RESULT] = self.cell("", result)
         return scope

@@ -187,11 +187,14 @@ class Interpreter(Functions):
         """One that uses a GPU runs here and now. What any other may set is unknown from here on."""
         values = [first(self.read(place)) for place in places]
         index, work = next(((i, each) for i, each in enumerate(values) if isinstance(each, Callee)), (0, None))
+        places, why = places[index + 1 :], "a thread sets it"
         if not (work and self.leads_to_device(work.syntax, work.scope)):
             for value in values:
-                self.forget(value if isinstance(value, Callee | Pointer) else None, "a thread sets it", lasting=True)
+                self.forget(value if isinstance(value, Callee | Pointer) else None, why, lasting=True)
+            for routine in self.declared.routines.get(work.syntax.name, ()) if work else ():
+                self.forget_all([each for i, each in enumerate(places) if routine.may_set(i)], why, lasting=True)
             return terms.unknown()
-        before, self.in_thread, places = self.in_thread, True, places[index + 1 :]
+        before, self.in_thread = self.in_thread, True
         if work.syntax.kind == "lambda_expression":
             self._call_lambda(work, places)
         else:

@@ -24,9 +24,9 @@ from cuco_ray.frontends.cuda.operations import OPERATIONS
 from cuco_ray.model import dtypes
 from cuco_ray.workloads.c_types import dtype_of
 
-_SETTER = re.compile(r"(?i)option|arg|flag|param|query|get_to|read|load|parse|from_|^(value|tie|exchange)$")
+_SETTER = re.compile(r"(?i)option|arg|flag|param|query|get_to|read|load|parse|from_|^(value|tie|exchange|bind)$")
 _KEEPER = re.compile(r"(?i)option|flag|regist|bind|^(value|bool_switch)$")  # it sets the variable later
-_LOOKS = re.compile(r"c?r?(begin|end)|empty|size|length|capacity|reserve|shrink_to_fit|count|find|load|get|value")
+_LOOKS = re.compile(r"c?r?(begin|end)|empty|size|length|capacity|reserve|shrink_to_fit|count|find|load|value")
 
 
 def call(made: Call) -> Value:
@@ -339,7 +339,9 @@ def _other(c: Call) -> Value:
     if is_api:
         return 0
     prototypes = machine.declared.routines.get(c.name, [])
-    is_const = _LOOKS.fullmatch(c.name) or any(each.signature.text.endswith("const") for each in prototypes)
+    is_const = (
+        all(each.signature.text.endswith("const") for each in prototypes) if prototypes else _LOOKS.fullmatch(c.name)
+    )
     changed = list(c.owner) if isinstance(c.receiver, Struct | Array | int | float) and not is_const else []
     for name in sorted(machine.declared.shared) if prototypes else ():
         changed += [(machine.global_cell(key), ()) for key in machine.declared.namesakes.get(name, ())]
@@ -349,6 +351,8 @@ def _other(c: Call) -> Value:
     for cell, _ in changed:
         if isinstance(cell, Cell):
             machine.forget(Pointer(cell, cell.type), why, lasting=lasting)
+            if isinstance(cell.value, Array) and cell.type.form == "vector" and cell.type.length is None:
+                machine.forget(Pointer(cell.value.length, CType()), why)
     return Symbol(
         sources=c.values,
         real=c.name in ("atof", "stof", "stod", "strtod", "strtof") or any(map(terms.is_real, c.values)),

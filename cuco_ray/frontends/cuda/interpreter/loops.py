@@ -156,7 +156,9 @@ class Loops(Statements):
         if names := bound_names(declarator):
             return self._unpack(names, place, scope, is_reference=declarator.kind == "reference_declarator")
         cell = self.referred(place) if declarator.kind == "reference_declarator" else None
-        scope.names[declarator.name] = cell or self.cell(declarator.name, CType(), self.read(place))
+        value = None if cell else self.read(place)
+        value = value if declarator.kind == "reference_declarator" else self.convert(value, CType())
+        scope.names[declarator.name] = cell or self.cell(declarator.name, CType(), value)
 
     def _any_turn(
         self,

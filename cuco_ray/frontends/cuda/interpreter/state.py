@@ -328,6 +328,11 @@ class State(ABC):
                         self.store(cell, Symbol("unknown", cell.name * is_named, likely, real=is_real, why=why))
                         cell.lost = why if lasting else cell.lost
 
+    def forget_all(self, places: list[Place], why: str, *, lasting: bool = False) -> None:
+        for target, _ in (each for place in places for each in place):
+            if isinstance(target, Cell):
+                self.forget(Pointer(target, target.type), why, lasting=lasting)
+
     def pass_over(self, code: str, scope: Scope, why: str, *, lasting: bool = False) -> None:
         """Forgets whatever this code and the functions that it names may change."""
         declared, code = self.declared, code_only(code)

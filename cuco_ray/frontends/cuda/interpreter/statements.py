@@ -136,6 +136,13 @@ class Statements(Expressions):
                 value = self.initial(declarator, c_type, name, scope)
                 self.store(cell, self.fresh(cell, zeroed=True) if value is None else value)
             return cell
+        if (
+            not (c_type.name or c_type.inner or self.launch)
+            and given
+            and given.kind in ("identifier", "field_expression")
+        ):
+            vectors = (each.type for each, _ in self.place(given, scope) if isinstance(each, Cell))
+            c_type = next((each for each in vectors if each.form == "vector"), c_type)  # `auto` copies one
         value = self.initial(declarator, c_type, name, scope)
         if not c_type.name and isinstance(pointer := first(value), Pointer | Struct):  # auto
             c_type = pointer.type if isinstance(pointer, Struct) else pointer.element.wrapped("pointer")
