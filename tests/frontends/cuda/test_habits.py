@@ -20,6 +20,8 @@ LOOP = "for (int t = 0; t < 99; ++t)"
         ("struct O { float k; }; O& get() { static O o{2}; return o; }", "get().k = 3; k = get().k;", 3),
         ("struct O { float v; float k() const { return v; } float& k() { return v; } } o;", "o.k() = 3; k = o.v;", 3),
         ("void show(const float& k);", "show(k);", 1),
+        ("", "k = (ncclFloat == ncclFloat32) + (ncclInt == ncclInt32) + (ncclHalf != ncclBfloat16);", 3),
+        ("", "++(++k);", 3),
         ("void configure(float& k);", "configure(k);", None),
         ("", 'CLI::App app; app.add_option("-k", k);', None),
         ("float rate() { static float r = 1; r /= 2; return r; }", "rate(); k = rate();", None),

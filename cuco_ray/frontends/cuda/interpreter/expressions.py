@@ -152,7 +152,12 @@ class Expressions(Conversions):
             return self._cast_place(syntax, scope)
         if syntax and kind == "call_expression":
             return self.call(syntax, scope)
-        return self.temporary(self.value(syntax, scope))
+        value = self.value(syntax, scope)
+        if syntax and kind in ("assignment_expression", "update_expression") and not syntax.text.endswith(("++", "--")):
+            changed = syntax.get("left") or inner
+            if changed and changed.kind == "identifier":
+                return self.place(changed, scope)
+        return self.temporary(value)
 
     def _result(self, place: Place) -> Value:
         """A function that returns nothing leaves its temporary empty."""

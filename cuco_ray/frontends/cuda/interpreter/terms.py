@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cuco_ray.workloads.c_types import dtype_of
+
 MAX_NODES, MAX_DEPTH = 100_000, 100  # a larger term becomes an unknown
 
 # size     a large constant with a name, which may become a dimension
@@ -161,7 +163,7 @@ def apply(op: str, *args: Number) -> Number:
         if op in ("<<", ">>") and isinstance(b, int) and 0 < b < 63:
             return apply("*" if op == "<<" else "/", a, 1 << b)
         if op in ("==", "!=") and all(isinstance(arg, Symbol) and arg.kind == "name" for arg in args):
-            return int((a is b) == (op == "=="))
+            return int((_meaning(a) == _meaning(b)) == (op == "=="))
     is_whole = op in COMPARISONS or op in _LOGIC or op == "int"
     return _bounded(Term(op, args, not is_whole and (real or op in MATHS or op == "float")))
 
@@ -176,6 +178,11 @@ def select(condition: Number, a: Number, b: Number) -> Number:
         for i, x in ((1, a), (2, b))
     )
     return a if a == b else _bounded(Term("select", (condition, a, b), is_real(a) or is_real(b)))
+
+
+def _meaning(constant: Any) -> object:
+    """NCCL has two names for most of its types, such as ncclFloat and ncclFloat32."""
+    return dtype_of(constant.name) or constant
 
 
 def _bounded(term: Term) -> Term:
