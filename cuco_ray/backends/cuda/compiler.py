@@ -1,5 +1,6 @@
 """nvcc, with no GPU and a cache: kernels become shared objects, and the runner is built once."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -69,7 +70,7 @@ def build_runner(arch: str) -> Path:
 
     def fill(folder: Path) -> None:
         sources = sorted(path for path in imports.RUNNER_SOURCE.iterdir() if path.suffix in (".cu", ".cpp"))
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda path: nvcc(folder, "-c", path, f"-I{parts.FOLDER}", *_PROXY_GIN_ONLY), sources))
         objects = sorted(folder.glob("*.o"))
         exported = ["-Xlinker=--export-dynamic-symbol=__wrap_*", "-Xlinker=--export-dynamic-symbol=cuco_spare_stream"]
