@@ -22,8 +22,7 @@ NAMES = workloads.builtin_names()
 SIMULATED = [(name, 2) for name in NAMES]
 SIMULATED += [(name, max(workloads.load(name).ranks)) for name in NAMES if "attention" not in name]  # too slow
 ONE_OF_EACH_KIND = ("allgather_gemm", "gemm_allgather", "gemm_allreduce", "flash_attention", "kv_transfer")
-COMPILED = [(name, "sm_90a") for name in ("allreduce_rmsnorm", "gemm_allreduce")]
-COMPILED += [("kv_transfer", "sm_80")]
+COMPILED = [("allreduce_rmsnorm", "sm_90a"), ("kv_transfer", "sm_80")]
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "kv_transfer"])

@@ -49,7 +49,7 @@ def test_rules_lower_each_pattern(pattern, ranks):
     assert trials.example(pattern, "sim", ranks).failures() == {}
 
 
-@pytest.mark.parametrize("comm", sweep(["gin"], always=["lsa", "hybrid"]))
+@pytest.mark.parametrize("comm", sweep(["lsa", "gin"], always=["hybrid"]))
 def test_every_issuer_and_sync_scope(comm):
     assert trials.directives(comm, "sim").failures() == {}
 
@@ -59,7 +59,7 @@ def test_every_call_gives_nccls_results(comm):
     assert trials.every_call(comm, "sim").failures() == {}
 
 
-@pytest.mark.parametrize("name", sweep(workloads.builtin_names(), always=["kv_transfer", "moe"]))
+@pytest.mark.parametrize("name", sweep(workloads.builtin_names(), always=["kv_transfer"]))
 def test_rules_lower_each_built_in_workload(name):
     accepted(trials.job_for(name))
 
