@@ -91,6 +91,8 @@ class Connection:
         import ray
 
         others = psutil.Process().children()
+        # Ray's servers inherit this thread's mask. A hang-up would end them, and Ray then us, before the run is saved.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
         try:
             # Without SPT_NOENV, the titles that Ray gives its processes overwrite the mark.
             with _environment({_MARK: scratch, "SPT_NOENV": "1", "TMPDIR": scratch}):

@@ -38,7 +38,7 @@ def test_a_private_rays_end_removes_dead_builds_and_spares_live_ones(tmp_path, m
 
 
 OVERLAP = """
-import os, psutil, threading, ray
+import os, psutil, signal, threading, time, ray
 from cuco_ray.actors.connection import connect
 
 started, joined = threading.Event(), threading.Event()
@@ -54,6 +54,11 @@ started.wait()
 with connect() as private:
     joined.set()
     thread.join()
+    for child in psutil.Process().children():
+        if child.name() in ("raylet", "gcs_server"):
+            child.send_signal(signal.SIGHUP)  # as a terminal does to the whole group
+    time.sleep(0.3)
+    assert private.is_alive()
     print(ray.get(ray.remote(lambda: os.environ["RAY_AUTH_MODE"]).remote(), timeout=100), private.is_alive())
     (raylet,) = (child for child in psutil.Process().children() if child.name() == "raylet")
     raylet.kill()
