@@ -95,7 +95,8 @@ class Model:
             return llm_server.error(503, "too late")
         serial, asked = next(self._serials), time.monotonic()
         block = re.findall(r"(?s)// EVOLVE-BLOCK-START.*END\n", self._seed)[0]
-        block = block.replace("__global__", f"constexpr int serial = {serial};\n__global__")
+        unseen = f"constexpr long uncached = {time.time_ns()};"  # or there would be no compiler to kill
+        block = block.replace("__global__", f"constexpr int serial = {serial};\n{unseen}\n__global__")
         block = block.replace("x[i] + 1", {3: "x[i] + undeclared", 4: "x[i] + 2"}.get(serial % 5, "x[i] + 1"))
         self.paid[serial] = (asked, time.monotonic())
         return f"```json\n{json.dumps(llm_server.DECLARATION)}\n```\n```cuda\n{block}```\n"
