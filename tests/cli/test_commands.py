@@ -127,17 +127,17 @@ def on_a_terminal(*words):
 @pytest.mark.ray
 def test_a_run_from_start_to_export(cli, tmp_path):
     out = tmp_path / "my run"
-    done = cli("run", WORKLOAD, *SIM, "--candidates", 3, "--islands", 1, "--seed", 3, "--out", out, "--json")
+    done = cli("run", WORKLOAD, *SIM, "--candidates", 5, "--islands", 1, "--seed", 3, "--out", out, "--json")
     assert done.returncode == 0
     assert done.json == json.loads((out / "summary.json").read_text())
-    assert re.search(r"^\[(\d+ min )?\d+ s\] done, 3 of 3 candidates \| best: ", done.stderr, re.MULTILINE)
+    assert re.search(r"^\[(\d+ min )?\d+ s\] done, 5 of 5 candidates \| best: ", done.stderr, re.MULTILINE)
     assert "\x1b" not in done.stderr
 
-    code, screen = on_a_terminal("resume", out, "--candidates", 4)
+    code, screen = on_a_terminal("resume", out, "--candidates", 7)
     assert code == 0
-    for shown in ("\x1b[", "verdicts", "of 4 candidates", "best.cu", "For measured figures"):
+    for shown in ("\x1b[", "verdicts", "of 7 candidates", "best.cu", "For measured figures"):
         assert shown in screen
 
-    assert "done, 4 of 4 candidates" in cli("status", out).stdout
+    assert "done, 7 of 7 candidates" in cli("status", out).stdout
     assert cli("report", out, "-o", tmp_path, "--json").json == {"out": str(tmp_path / "report.html")}
     assert (Path(cli("export", out, "--json").json["out"]) / "CMakeLists.txt").is_file()
