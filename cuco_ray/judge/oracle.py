@@ -90,9 +90,10 @@ class Oracle:
         """Do all the work of a comparison, on outputs that stand in for a right kernel's."""
         outputs = {}
         for name, spec in self._outputs_of(case, 0):
-            expected = self._from_reference(case, 0, name)
-            zeros = self._xp.zeros(spec.bytes(case.dims), "uint8")
-            outputs[name] = zeros if expected is None else encode(self._xp, expected, spec.dtype)
+            if (expected := self._from_reference(case, 0, name)) is None:
+                outputs[name] = self._xp.zeros(spec.bytes(case.dims), "uint8")
+            else:
+                outputs[name] = encode(self._xp, expected, spec.dtype)
         step = Observed(case, {0: outputs}, POISONS[0], baseline={0: outputs})
         self.compare(step)
         self.checksums(step)

@@ -137,8 +137,8 @@ class Ranks:
         ranks = self._seating.ranks
         maker = CaseMaker(self._workload, reach.shape_within(self._job, reach.SMALL_BYTES, ranks), ranks, cupy(), 0)
         oracle = Oracle(self._workload, cupy())
-        for draw in dict.fromkeys(step.draw for step in opening()):
-            oracle.rehearse(maker.case(draw))
+        for step in opening():
+            oracle.rehearse(maker.case(step.draw))
         self._forget(everything=True)
 
     def start(self, arch: str, baseline: bytes) -> str:

@@ -107,11 +107,10 @@ class Trimmed:
             if is_alone and any(effect.kind in WORK for effect in self._effects(visit)):
                 raise Unliftable(f"{source.place(visit.syntax)} runs on one GPU only.", SAME_FOR_ALL)
         for effect in effects:
-            where = source.place
             if effect.kind == "across" and effect.visit not in idle:
-                raise Unliftable(f"{where(effect.site)}: one GPU uses another's {effect.name}.", SAME_FOR_ALL)
+                raise Unliftable(f"{source.place(effect.site)}: one GPU uses another's {effect.name}.", SAME_FOR_ALL)
             if effect.kind in WORK and in_turn and effect not in in_turn:
-                raise Unliftable(f"{where(effect.site)}: {effect.name} runs on one GPU only.", SAME_FOR_ALL)
+                raise Unliftable(f"{source.place(effect.site)}: {effect.name} runs on one GPU only.", SAME_FOR_ALL)
 
     def _is_idle(self, effect: Effect) -> bool:
         if effect.kind not in ("to_host", "from_host"):
