@@ -13,6 +13,7 @@ from pathlib import Path
 
 from cuco_ray import api, config
 from cuco_ray.backends.cascade import Cascade
+from cuco_ray.backends.cuda.devices import visible_gpus
 from cuco_ray.backends.cuda.pytorch_compute import compute_times
 from cuco_ray.search.fast_path.rules import lower_by_rules
 
@@ -41,11 +42,8 @@ def first_verdict(step: Path, ranks: int) -> bool:
 
 
 def compute(step: Path, ranks: int) -> bool:
-    import torch
-
     job = api.make_job(step, config.load(None), backend="cuda", ranks=ranks)
-    major, minor = torch.cuda.get_device_capability()
-    times = compute_times(job, "default", f"sm_{major}{minor}{'a' * (major >= 9)}", torch.cuda.get_device_name())
+    times = compute_times(job, "default", visible_gpus()[0])
     ratio = times.baseline_us / times.compiled_us if times.compiled_us else float("nan")
     print(f"{step.stem:24}{ratio:6.2f} of torch.compile's time: {times}")
     return ratio <= TARGET_RATIO

@@ -18,7 +18,7 @@ from cuco_ray.backends.cuda.messages import Form
 from cuco_ray.backends.cuda.node import Node, Ranks, Results, Setting
 from cuco_ray.backends.cuda.nodes import Nodes
 from cuco_ray.backends.cuda.profiler import TRACED_STEPS, Profiler, Steps
-from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes, build_alone, compute_times
+from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes, compute_times
 from cuco_ray.backends.cuda.timing import Samples, describe_kernels
 from cuco_ray.backends.cuda.trouble import BASELINE, Trouble
 from cuco_ray.backends.interface import Build, Evaluator
@@ -77,17 +77,17 @@ class CudaEvaluator(Evaluator):
         return self._machine.gpu.arch
 
     def prepare(self) -> None:
-        with contextlib.suppress(Trouble, CucoError), self._nodes.turn(), ThreadPoolExecutor() as beside:
-            if self._times_pytorch:
-                beside.submit(build_alone, self._job, self.arch())
-            self._nodes.do(self._machine.main, Ranks.rehearse)
-            self._time_pytorch()
+        with contextlib.suppress(Trouble, CucoError), ThreadPoolExecutor() as beside:
+            main = self._machine.main
+            beside.submit(self._time_pytorch)
+            with self._nodes.turn():
+                self._nodes.do(main, Ranks.rehearse)
 
     def start(self, baseline: Build) -> Hardware:
         self._baseline, main = baseline, self._machine.main
         try:
+            self._time_pytorch()
             with self._nodes.turn():
-                self._time_pytorch()
                 self._hardware = self._open(main)
                 left_out, figures = self._left_out(), {}
                 try:
@@ -297,14 +297,9 @@ class CudaEvaluator(Evaluator):
 
     # The baseline.
 
-    @property
-    def _times_pytorch(self) -> bool:
-        return bool(self._job.workload.function) and not self._machine.why_untimed(self._machine.main)
-
     def _time_pytorch(self) -> None:
-        if self._times_pytorch and not self._pytorch:
-            gpu = self._machine.gpu
-            self._pytorch = {name: compute_times(self._job, name, gpu.arch, gpu.name) for name in self._job.shapes}
+        if self._job.workload.function and not self._pytorch and not self._machine.why_untimed(self._machine.main):
+            self._pytorch = {name: compute_times(self._job, name, self._machine.gpu) for name in self._job.shapes}
 
     def _check_baseline(self, seating: Seating, shape: str) -> None:
         check = plan.Check("", "quick", shape, seating.ranks, tuple(plan.quick(seating.ranks)))

@@ -1,17 +1,16 @@
 """The nodes of an evaluator group, which start, step and die as one."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, TypeVar
-
-import filelock
 
 from cuco_ray.backends.cuda.batches import Turn
 from cuco_ray.backends.cuda.machine import Machine, Seating
 from cuco_ray.backends.cuda.node import Node, Ranks, Results
 from cuco_ray.backends.cuda.trouble import Trouble, root_cause
+from cuco_ray.backends.cuda.turns import turn_on
 from cuco_ray.errors import SetupError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -78,14 +77,5 @@ class Nodes:
             raise root_cause(troubles)
         return [future.result() for future in futures]
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Evaluators that share a GPU, such as two Tune trials or an `eval` beside a run, take turns on it."""
-        with contextlib.ExitStack() as held:
-            for uuid in self.machine.own_gpus:
-                # Not in TMPDIR, which differs between users and jobs.
-                try:
-                    held.enter_context(filelock.FileLock(f"/tmp/cuco-ray-{uuid}.lock", mode=0o666))
-                except OSError as error:
-                    raise Trouble.machine(f"Cannot take a turn on the GPU: {error}") from None
-            yield
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        return turn_on(self.machine.own_gpus)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cuco_ray.backends import building, cache, headers, process
 from cuco_ray.backends.cuda import toolchain
+from cuco_ray.backends.cuda.devices import Gpu
 from cuco_ray.errors import SetupError
 from cuco_ray.model.base import Record
 from cuco_ray.model.job import Job
@@ -20,7 +21,7 @@ _SECONDS = 900  # most of it is torch.compile's
 class Request(Record):
     workload: Workload
     dims: dict[str, int]
-    device: int
+    gpu: str  # the UUID of device 0
 
 
 class ComputeTimes(Record):
@@ -87,10 +88,10 @@ def build_alone(job: Job, arch: str) -> bytes:
     return compiled.binary
 
 
-def compute_times(job: Job, shape: str, arch: str, gpu: str, device: int = 0) -> ComputeTimes:
-    """Measured once for each model of `gpu`, in a process of its own. The GPU must be idle. Raises SetupError."""
-    library = build_alone(job, arch)
-    request = Request(workload=job.workload, dims=job.workload.largest_dims(shape, job.ranks), device=device)
+def compute_times(job: Job, shape: str, gpu: Gpu) -> ComputeTimes:
+    """Measured once for each model of `gpu`, in a process that takes its own turn on it. Raises SetupError."""
+    library = build_alone(job, gpu.arch)
+    request = Request(workload=job.workload, dims=job.workload.largest_dims(shape, job.ranks), gpu=gpu.uuid)
 
     def fill(folder: Path) -> None:
         (folder / "request.json").write_text(request.model_dump_json(), encoding="utf-8")
@@ -107,6 +108,8 @@ def compute_times(job: Job, shape: str, arch: str, gpu: str, device: int = 0) ->
             )
         (folder / "alone.so").unlink()
 
-    asked = request.model_dump_json(exclude={"device"})
-    folder = cache.entry("pytorch", cache.digest([asked, library, gpu, importlib.metadata.version("torch")]), fill)
+    key = cache.digest(
+        [request.model_dump_json(exclude={"gpu"}), library, gpu.name, importlib.metadata.version("torch")]
+    )
+    folder = cache.entry("pytorch", key, fill)
     return ComputeTimes.model_validate_json((folder / "times.json").read_bytes())

@@ -1,15 +1,18 @@
 """The process behind pytorch_compute.py: request.json and alone.so in, times.json out."""
 
+import contextlib
 import ctypes
 import inspect
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+import torch._inductor
 
 from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes, Request
+from cuco_ray.backends.cuda.turns import turn_on
 from cuco_ray.judge.pytorch.alone import Alone
 from cuco_ray.judge.pytorch.devices import CPU
 from cuco_ray.judge.pytorch.drawing import draw
@@ -28,7 +31,7 @@ class Timer:
     def __init__(self, request: Request, library: Path) -> None:
         workload, dims = request.workload, request.dims
         assert workload.function
-        torch.cuda.set_device(device := torch.device("cuda", request.device))
+        torch.cuda.set_device(device := torch.device("cuda", 0))
         self._device, self._stream = device, torch.cuda.Stream()
         self._sms = torch.cuda.get_device_properties(device).multi_processor_count
         self._graphs: dict[str, Any] = {}
@@ -54,7 +57,20 @@ class Timer:
         for name, value in (dims | roles).items():
             baseline.alone_value(name.encode(), ctypes.c_int64(value))
         baseline.alone_start(rank, dims["ranks"], self._sms, ctypes.c_void_p(self._stream.cuda_stream))
-        self._graphs["baseline_us"] = self._captured(baseline.alone_step)
+        self._baseline_step = baseline.alone_step
+
+    def compile_ahead(self) -> None:
+        """Fills torch.compile's caches and runs nothing. That is most of the work, and needs no turn on the GPU."""
+
+        def stop_after(graph: torch.fx.GraphModule, inputs: list[Any]) -> NoReturn:
+            torch._inductor.compile(graph, inputs)
+            raise NotImplementedError
+
+        with contextlib.suppress(Exception):  # a real failure comes again in add_compiled
+            self._alone[1].compiled(backend=stop_after)()
+
+    def add_baseline(self) -> None:
+        self._graphs["baseline_us"] = self._captured(self._baseline_step)
 
     def add_uncaptured(self) -> None:
         """For a step that waits for the GPU on the host, as `.item()` does, and so cannot be a graph."""
@@ -108,8 +124,8 @@ def _busiest(workload: Workload, dims: Dims) -> int:
     return max(range(dims["ranks"]), key=lambda rank: len(graph.variant({**dims, "rank": rank}).nodes) if graph else 0)
 
 
-def main() -> None:
-    timer = Timer(Request.model_validate_json(Path("request.json").read_bytes()), Path("alone.so"))
+def _record(timer: Timer) -> None:
+    timer.add_baseline()
     # A failure may leave CUDA unusable, so the file always has what is known so far, and the likeliest comes last.
     times, problems = timer.times(), []
     Path("times.json").write_text(times.model_dump_json(), encoding="utf-8")
@@ -121,6 +137,14 @@ def main() -> None:
             problems.append(str(error).strip().partition("\n")[0][:200] or type(error).__name__)
         times = times.model_copy(update={"problem": next(iter(problems), "")})
         Path("times.json").write_text(times.model_dump_json(), encoding="utf-8")
+
+
+def main() -> None:
+    request = Request.model_validate_json(Path("request.json").read_bytes())
+    timer = Timer(request, Path("alone.so"))
+    timer.compile_ahead()
+    with turn_on([request.gpu]):
+        _record(timer)
 
 
 if __name__ == "__main__":
