@@ -77,11 +77,17 @@ def build(job: Job, hardware: Hardware, source: str) -> Build | Verdict:
 
 def evaluate(evaluator: Evaluator, built: Build, depth: Depth, to_beat: float | None = None) -> Verdict:
     """A would-be champion, whose quick speed-up is above `to_beat`, goes on to the full check."""
+    verdict = evaluate_at(evaluator, built, depth, to_beat)
+    if depth == "quick" and to_beat is not None and (verdict.speedup or 0) > to_beat:
+        return evaluate_at(evaluator, dataclasses.replace(built, seconds=verdict.seconds), "full", to_beat)
+    return verdict
+
+
+def evaluate_at(evaluator: Evaluator, built: Build, depth: Depth, to_beat: float | None) -> Verdict:
+    """At this depth and no deeper."""
     start = time.monotonic()
     verdict = evaluator.judge(built, depth, to_beat)
-    if depth == "quick" and to_beat is not None and (verdict.speedup or 0) > to_beat:
-        depth, verdict = "full", evaluator.judge(built, "full", to_beat)
-    seconds = built.seconds | {"evaluate": time.monotonic() - start}
+    seconds = built.seconds | {"evaluate": built.seconds.get("evaluate", 0) + time.monotonic() - start}
     facts = {"source_hash": built.source_hash, "depth": depth, "seconds": seconds, "judge_version": JUDGE_VERSION}
     return verdict.model_copy(update=facts)
 

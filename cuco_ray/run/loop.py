@@ -49,18 +49,40 @@ class Evolution:
                     del self._tasks[task]
                     task.result()
                 if (room := self._room(until)) > 0 and (plans := await self._next_plans(room)):
-                    self._tasks |= {asyncio.create_task(self._try(plan)): plan for plan in plans}
+                    self._begin(plans)
                 elif self._tasks:
                     await asyncio.wait(self._tasks, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                elif await self._check_leader():
+                    continue
+                elif room > 0 and (plans := await self._ask_islands(room, quiet=True)):
+                    self._begin(plans)  # all is known, so a reply folder's round may be written
                 elif self._ledger.candidates >= until:
                     return "candidates"
                 elif ending := self._no_more_to_gain():
                     return ending
                 else:
                     return self._ledger.spent_budget() or ("mailbox" if self._parked else "exhausted")
-            return "time"
         finally:
             await cancel(self._tasks)  # their plans and replies are in the journal
+        while await self._check_leader():
+            pass
+        return "time"
+
+    def _begin(self, plans: Sequence[Plan]) -> None:
+        self._tasks |= {asyncio.create_task(self._try(plan)): plan for plan in plans}
+
+    async def _check_leader(self) -> bool:
+        """Give the fastest kernel the full check that was put off. Returns whether there was one to give."""
+        hardware = self._world[1]
+        here = (trial for trial in self._journal.leaders(quick=True) if trial.verdict.topology == hardware.topology)
+        leader = next((trial for trial in here if not trial.final or trial.final.beats_baseline), None)
+        if not leader or leader.final or leader.verdict.depth != "quick" or (leader.verdict.score or 0) <= 1:
+            return False
+        candidate = leader.candidate
+        verdict = await self._judging.judge(candidate.source, "full", hardware)
+        self._journal.add_trial(candidate, verdict, self._ledger.elapsed, fingerprint(candidate.source), deeper=True)
+        self._ledger.count(candidate, verdict, instead_of=leader.verdict)
+        return True
 
     async def _try(self, plan: Plan) -> None:
         """One candidate, from its prompt to the journal."""
@@ -101,12 +123,7 @@ class Evolution:
         return self._ledger.affordable(room, paying=sum(plan.needs_llm for plan in self._tasks.values()))
 
     async def _next_plans(self, room: int) -> list[Plan]:
-        if self._unfinished:
-            return [self._unfinished.popleft()]
-        plans = await self._ask_islands(room, quiet=False)
-        if not plans and not self._tasks:
-            plans = await self._ask_islands(room, quiet=True)  # all is known, so a reply folder's round may be written
-        return plans
+        return [self._unfinished.popleft()] if self._unfinished else await self._ask_islands(room, quiet=False)
 
     async def _ask_islands(self, room: int, *, quiet: bool) -> list[Plan]:
         """They take turns, each for its share of the room."""
@@ -161,6 +178,8 @@ class Judging:
         # By topology: the champion's score, and those of would-be champions that the simulator is looking at.
         self._best: dict[str, float] = defaultdict(lambda: 1.0)
         self._claims: dict[str, dict[asyncio.Event, float]] = defaultdict(dict)
+        self.in_rounds = False  # then only a round's fastest kernel gets the full check, when the round is over
+        self._fastest: dict[str, float] = defaultdict(float)  # of this round, by topology
         self._load: Counter[tuple[object, ...]] = Counter()  # by kind of group
         self._unjudged_in_a_row = 0
 
@@ -197,7 +216,7 @@ class Judging:
             self.pace.evaluate.add(0)
             return _sound(built)
 
-        verdict = await self._evaluate(built, depth, hardware)
+        verdict = await (self._evaluate_in_round if self.in_rounds else self._evaluate)(built, depth, hardware)
         if cascade.needs_confirming(self.job, verdict):
             claims, settled = self._claims[verdict.topology], asyncio.Event()
             claims[settled] = verdict.score or 0
@@ -224,6 +243,15 @@ class Judging:
                     await settled.wait()
             if verdict.depth != "quick" or not claims or (verdict.score or 0) <= self._best[topology]:
                 return verdict
+
+    async def _evaluate_in_round(self, built: Build, depth: Depth, hardware: Hardware) -> Verdict:
+        topology = hardware.topology
+        async with self.pool.group(hardware) as call:
+            to_beat = max(self._best[topology], self._fastest[topology] if depth == "quick" else 0)
+            with self.pace.evaluate.timing():
+                verdict = _sound(await call(cascade.evaluate_at, built, depth, to_beat))
+        self._fastest[topology] = max(to_beat, verdict.score or 0) if depth == "quick" else 0
+        return verdict
 
     def crown(self, verdict: Verdict) -> None:
         if verdict.depth != "quick" and verdict.score:

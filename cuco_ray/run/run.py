@@ -88,6 +88,7 @@ class Run:
         precompiling = [asyncio.create_task(starting.precompile())] if fresh else []
         try:
             await together(self._accept_hardware(pool), self._start_llm(pool.server()))
+            self._judging.in_rounds = bool(self._served and self._served.batch)
             await together(*map(self._judge_again, self.journal.unjudged()))
             llm = Recorded(self._source, self.ledger) if self._source else None
             if fresh:

@@ -115,15 +115,24 @@ class Journal(reader.Reader):
             messages = [(message["role"], self._intern(message["content"])) for message in exchange.messages]
             self.insert("exchanges", key=key, **dict(exchange) | {"messages": json.dumps(messages)})
 
-    def add_trial(self, candidate: Candidate, verdict: Verdict, elapsed: float, fingerprint: str | None = None) -> None:
-        """A candidate has one row. Only one that the machine kept from being judged gets a new one in its place."""
+    def add_trial(
+        self,
+        candidate: Candidate,
+        verdict: Verdict,
+        elapsed: float,
+        fingerprint: str | None = None,
+        *,
+        deeper: bool = False,
+    ) -> None:
+        """A candidate has one row. It is replaced only if the machine had failed it, or by that of a deeper check."""
         if verdict.status == "error":  # it may quote a server. Its code may be proposed again
             verdict, fingerprint = verdict.model_copy(update={"message": self._scrubbed(verdict.message)}), None
         with self.transaction():
-            failed = self.db.execute(f"SELECT 1 FROM trials WHERE id = ? AND {_UNJUDGED}", (candidate.id,)).fetchone()
+            query = f"SELECT 1 FROM trials WHERE id = ? AND ({_UNJUDGED} OR ? AND status = 'ok' AND depth = 'quick')"
+            passing = self.db.execute(query, (candidate.id, deeper)).fetchone()
             self.insert(
                 "trials",
-                "REPLACE" if failed else "INSERT",
+                "REPLACE" if passing else "INSERT",
                 id=candidate.id,
                 elapsed=elapsed,
                 status=verdict.status,

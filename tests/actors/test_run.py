@@ -260,6 +260,19 @@ def test_a_mailbox_stops_the_run_and_a_moved_folder_goes_on(tmp_path):
     assert len(list((second / "mail").glob("*.prompt.md"))) == 6
 
 
+def test_with_a_reply_folder_the_full_check_goes_to_the_fastest_kernels_until_one_passes(tmp_path):
+    cascade, search = StandIn(racy=True, log=str(tmp_path / "log")), {"tuning_trials": 80}
+    result = optimize(tmp_path / "run", cascade, backend="cuda", llm=f"dir:{tmp_path / 'mail'}", search=search)
+    checked = [note["hash"] for note in cascade.notes("judge") if note["depth"] == "full"]
+    by_hash = {trial.verdict.source_hash: trial for trial in trials(tmp_path / "run")}
+    timed = [note["hash"] for note in cascade.notes("judge") if note["depth"] == "quick"]
+    assert 1 < len(checked) < len(timed)
+    assert checked == sorted(timed, key=lambda one: one[:4], reverse=True)[: len(checked)]  # that sets its speed
+    assert [by_hash[one].verdict.ok for one in checked] == [False] * (len(checked) - 1) + [True]
+    assert result.best.id == by_hash[checked[-1]].candidate.id
+    assert result.accepted == sum(trial.verdict.ok for trial in by_hash.values())
+
+
 def test_replies_that_came_before_an_interrupt_are_not_asked_for_again(tmp_path):
     def interrupt(progress):
         if progress.usage.replies >= 6 and progress.phase != "stopped":
