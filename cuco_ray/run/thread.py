@@ -5,12 +5,14 @@ import concurrent.futures
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.5
+_ECHO_SECONDS = 0.5
 
 
 class LoopThread:
@@ -53,15 +55,23 @@ class LoopThread:
 
 @contextlib.contextmanager
 def signals_interrupt() -> Iterator[None]:
-    """Treat SIGTERM, which schedulers send before they kill, and the SIGHUP of a dropped connection like Ctrl-C."""
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {sign: signal.getsignal(sign) for sign in (signal.SIGTERM, signal.SIGHUP) if is_main}
-    taken = [sign for sign, handler in before.items() if handler not in (None, signal.SIG_IGN)]  # nohup ignores one
+    """Treat SIGTERM, which schedulers send before they kill, and the SIGHUP of a dropped connection like Ctrl-C.
 
-    def interrupt(*_: object) -> None:
-        for sign in taken:  # a shell and its terminal each send one, and the second must not stop the writing
-            signal.signal(sign, lambda *_: None)
-        raise KeyboardInterrupt
+    A signal often comes twice, from a wrapper and through the process group. The second must not stop the writing, so
+    only a later Ctrl-C interrupts again.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    own_ctrl_c = signal.getsignal(signal.SIGINT) is not signal.default_int_handler  # a caller's handler stays
+    signs = [signal.SIGTERM, signal.SIGHUP, *([] if own_ctrl_c else [signal.SIGINT])]
+    before = {sign: signal.getsignal(sign) for sign in signs if is_main}
+    taken = [sign for sign, handler in before.items() if handler not in (None, signal.SIG_IGN)]  # nohup ignores one
+    last: float | None = None
+
+    def interrupt(sign: int, _: object) -> None:
+        nonlocal last
+        if last is None or (sign == signal.SIGINT and time.monotonic() - last > _ECHO_SECONDS):
+            last = time.monotonic()
+            raise KeyboardInterrupt
 
     for sign in taken:
         signal.signal(sign, interrupt)
