@@ -13,6 +13,7 @@ from cuco_ray.model.size import Size
 
 _RANK, _RANKS = Size.of("rank"), Size.of("ranks")
 _MAX_KNOWN = 48  # earlier formulas that a new one may build on
+_MAX_DENOMINATOR = 1 << 24  # a float64 tells fractions near 1 apart up to about here
 
 
 class Unfit(Exception):
@@ -38,7 +39,7 @@ class Fitter:
         if isinstance(values[0], int):
             return self._size(column)
         if not (column % 1).any():
-            return Formula(self._size(column).text().replace("//", "/"))
+            return Formula(_real_text(self._size(column)))
         return Formula(self._real(column))
 
     def learn(self, size: Size) -> None:
@@ -50,12 +51,16 @@ class Fitter:
         if not np.ptp(values):
             return Size.of(int(values[0]))
         if (key := (values + 0.0).tobytes()) not in self._known:
-            exact = (size for size in self._guesses(values) if size and (self._domain.values(size) == values).all())
-            self._known[key] = next(exact, None) or self._table(values)
+            self._known[key] = self._exact(values) or self._table(values)
         return self._known[key]
+
+    def _exact(self, values: np.ndarray) -> Size | None:
+        sizes = self._guesses(values) if np.ptp(values) else [Size.of(int(values[0]))]
+        return next((size for size in sizes if size and (self._domain.values(size) == values).all()), None)
 
     def _guesses(self, values: np.ndarray) -> Iterator[Size | None]:
         """The simplest first."""
+        yield from map(Size.of, self._varying)  # dimensions that never vary apart could pass for each other's powers
         yield self._product(values)
         known = list(self._known.values())[-_MAX_KNOWN:]
         of_rank = list(self._of_rank()) if np.ptp(self._columns["rank"]) else []
@@ -198,7 +203,22 @@ class Fitter:
                 return " * ".join([repr(float(f"{ratios[0]:.15g}")), *factors])
         if not np.ptp(values):
             return repr(float(values[0]))
+        if quotient := self._quotient(values):
+            return quotient
         return " + ".join(f"({chosen}) * ({part._real(own)})" for chosen, part, own in self._split(values))
+
+    def _quotient(self, values: np.ndarray) -> str | None:
+        """Of two sizes, such as n - 0.5, 1 / (n + 1) or n / (n - 1). They must have no factor that comes and goes."""
+        fractions = [Fraction(value).limit_denominator(_MAX_DENOMINATOR) for value in values]
+        if (np.array(fractions, float) != values).any():
+            return None
+        parts = np.array([fraction.as_integer_ratio() for fraction in fractions], float).T
+        above, below = map(self._exact, parts)
+        return f"1.0 * ({_real_text(above)}) / ({_real_text(below)})" if above and below else None
+
+
+def _real_text(size: Size) -> str:
+    return size.text().replace("//", "/")
 
 
 def condition(own: Sequence[Point], others: Sequence[Point], pinned: Sequence[str] = ()) -> str:

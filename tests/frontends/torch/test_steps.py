@@ -244,6 +244,24 @@ def test_long_reductions_take_two_passes(written, checked):
     assert workload.baseline.count("cdiv(") >= 2
 
 
+def test_floats_that_are_quotients_of_sizes_leave_the_dimensions_free(written, checked):
+    workload = checked(
+        written("""
+        def step(x):
+            dist.all_reduce(x)
+            tokens, side, _ = x.shape
+            rows, columns = torch.triu_indices(side, side, offset=1)
+            return x[:, rows, columns] * ((tokens + 1) / tokens)
+
+        def example_inputs(rank, ranks, *, tokens=64, side=9):
+            return torch.randn(tokens, side, side)
+        """),
+        ranks=2,
+    )
+    assert workload.shapes["default"]["tokens"] == Range(min=1, max=64)
+    assert "==" not in workload.baseline
+
+
 ALL_REDUCE = """
 def step(x):
     {}
