@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from cuco_ray.judge.finding import Finding
 from cuco_ray.judge.invariance import compare_rows
 from cuco_ray.judge.plan import Values
 from cuco_ray.judge.reference import Reference
-from cuco_ray.judge.tolerance import Tolerance, Tolerances
+from cuco_ray.judge.tolerance import Memory, Tolerance, Tolerances
 from cuco_ray.model.dtypes import ITEM_SIZES, is_float
 from cuco_ray.model.workload import OutputSpec, Workload
 
@@ -45,8 +46,10 @@ class Observed:
 class Oracle:
     """For one run of one check: it must see the steps in order."""
 
-    def __init__(self, workload: Workload, xp: ModuleType) -> None:
-        self._workload, self._xp = workload, xp
+    def __init__(self, workload: Workload, xp: ModuleType, *, remembers: bool = False) -> None:
+        """One that `remembers` keeps a copy of each case's accepted outputs, and passes the same bits at a glance."""
+        self._workload, self._xp, self._remembers = workload, xp, remembers
+        self._accepted = WeakKeyDictionary[Case, dict[int, tuple[Tensors, Memory]]]()  # by rank
         self._reference = Reference(workload)
         self._baseline_is_reference = not self._reference.has("reference")
         self._tolerances = Tolerances(workload, xp)
@@ -71,7 +74,7 @@ class Oracle:
 
     def compare(self, step: Observed) -> Finding | None:
         for rank in step.outputs:
-            if finding := self._compare_rank(step, rank):
+            if finding := (self._compare_once if self._remembers else self._compare_rank)(step, rank):
                 if step.case.draw.values is Values.PLAIN:
                     return finding
                 return Finding(finding.cause, f"{finding.message} If an input never holds such values, {_RANGE}.")
@@ -97,6 +100,19 @@ class Oracle:
         step = Observed(case, {0: outputs}, POISONS[0], baseline={0: outputs})
         self.compare(step)
         self.checksums(step)
+
+    def _compare_once(self, step: Observed, rank: int) -> Finding | None:
+        case, accepted = step.case, self._accepted.setdefault(step.case, {})
+        raws = {name: step.outputs[rank][name][: spec.bytes(case.dims)] for name, spec in self._outputs_of(case, rank)}
+        if rank in accepted:
+            before, memory = accepted[rank]
+            if not any(anywhere(raw != before[name]) for name, raw in raws.items()):
+                self._tolerances.recall(memory)
+                return None
+        finding = self._compare_rank(step, rank)
+        if not finding and rank not in accepted:
+            accepted[rank] = {name: raw.copy() for name, raw in raws.items()}, self._tolerances.memory(rank)
+        return finding
 
     def _compare_rank(self, step: Observed, rank: int) -> Finding | None:
         case, outputs = step.case, step.outputs[rank]

@@ -41,6 +41,9 @@ class _Seen:
     values: Array  # a sample of the expected ones; all of them after a NUDGED step
 
 
+Memory = dict[tuple[int, str], _Seen]  # of the last step, by rank and output
+
+
 def _rms(values: Array) -> float:
     return math.sqrt(np.mean(np.square(values))) if values.size else 0.0
 
@@ -53,7 +56,7 @@ class Tolerances:
         self.notes: dict[str, str] = {}  # by output: what the user should know
         # Rounding to the coarsest type that the step handles is never an error.
         self._rounding = 8 * max(roundoff(spec.dtype) for spec in workload.tensors.values())
-        self._last: dict[tuple[int, str], _Seen] = {}
+        self._last: Memory = {}
         self._scales: dict[tuple[int, str], dict[int, float]] = defaultdict(dict)  # by case
         self._gaps: dict[tuple[int, str, str], dict[int, tuple[float, float]]] = defaultdict(dict)
 
@@ -69,6 +72,13 @@ class Tolerances:
                 return replace(tolerance, rms=own.atol + (own.rtol + _RMS_SIGMAS * error) * scale)
             return tolerance
         return self._fitted(case, rank, name, spec, expected, baseline)
+
+    def memory(self, rank: int) -> Memory:
+        return {key: seen for key, seen in self._last.items() if key[0] == rank}
+
+    def recall(self, memory: Memory) -> None:
+        """That step has come again."""
+        self._last |= memory
 
     def _scale(self, case: Case, rank: int, name: str, expected: Array) -> float:
         xp, scales = self._xp, self._scales[rank, name]

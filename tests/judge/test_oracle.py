@@ -124,3 +124,14 @@ def test_a_faulty_reference_is_blamed_and_not_the_kernel(body, says):
     case = CaseMaker(faulty, "default", 2, np, seed=1).case(Draw(0))
     with pytest.raises(InputError, match=f"reference.py of doubles: .*{says}"):
         Oracle(faulty, np).compare(Observed(case, as_outputs(right(case))))
+
+
+def test_one_that_remembers_passes_the_same_bits_and_judges_any_others():
+    case = CaseMaker(workload(), "default", 2, np, seed=1).case(Draw(0))
+    oracle, ys = Oracle(workload(), np, remembers=True), right(case)
+    outputs = as_outputs(ys)  # as in a bank, later steps come in the same memory
+    assert [oracle.compare(Observed(case, outputs)) for _ in range(2)] == [None, None]
+    outputs[1]["y"].view(np.float32)[5] *= 1 + 1e-6
+    assert oracle.compare(Observed(case, outputs)) is None
+    outputs[1]["y"].view(np.float32)[5] += 1
+    assert all(oracle.compare(Observed(case, outputs)).message.startswith("rank 1, y: 1 of 32") for _ in range(2))

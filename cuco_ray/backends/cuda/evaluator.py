@@ -37,6 +37,7 @@ from cuco_ray.wording import count
 T = TypeVar("T")
 
 CHECKED_BYTES = 512 << 20  # of each timed batch's outputs, and at least one step's
+KEPT_QUICK = 64  # kernels whose quick check and times a later full check need not repeat
 
 SLOWEST_GB_PER_S = 200  # guesses a step's time from its tensors, at a shape that has not been timed
 STALL_STEPS = 50  # baseline steps, on top of judge.stall_seconds
@@ -50,7 +51,6 @@ _UNFAIR = "NCCL gives the baseline's sends only two SMs on a shared GPU, and it 
 class Passed:
     """What one build has passed so far."""
 
-    source_hash: str
     checks: list[str] = field(default_factory=list)
     covered: list[tuple[str, int]] = field(default_factory=list)  # (shape, ranks)
     samples: list[Samples] = field(default_factory=list)
@@ -66,8 +66,8 @@ class CudaEvaluator(Evaluator):
         self._pytorch: dict[str, ComputeTimes] = {}
         self._unfair = False
         self._patience = 1
-        self._quick = Passed("")  # of the last build
-        self._full: dict[str, Passed] = {}  # by source hash
+        self._quick: dict[str, Passed] = {}  # by source hash, as is the next; the latest come last
+        self._full: dict[str, Passed] = {}
 
     @property
     def _machine(self) -> Machine:
@@ -80,7 +80,9 @@ class CudaEvaluator(Evaluator):
         with contextlib.suppress(Trouble, CucoError), ThreadPoolExecutor() as beside:
             main = self._machine.main
             beside.submit(self._time_pytorch)
-            with self._nodes.turn():
+            self._nodes.do(main, Ranks.import_libraries)
+            with self._nodes.turn(), ThreadPoolExecutor() as meanwhile:
+                meanwhile.submit(self._nodes.open, main)
                 self._nodes.do(main, Ranks.rehearse)
 
     def start(self, baseline: Build) -> Hardware:
@@ -88,7 +90,7 @@ class CudaEvaluator(Evaluator):
         try:
             self._time_pytorch()
             with self._nodes.turn():
-                self._hardware = self._open(main)
+                self._hardware = self._nodes.open(main)
                 left_out, figures = self._left_out(), {}
                 try:
                     figures = self._links(1 if main.shared_gpu else links.MOST_TURNS)
@@ -161,7 +163,7 @@ class CudaEvaluator(Evaluator):
     def _links(self, turns: int) -> dict[str, Any]:
         main = self._machine.main
         try:
-            self._open(main)
+            self._nodes.open(main)
             return links.measure(main, turns, partial(self._nodes.do, main, Ranks.measure_links))
         except Trouble:
             self._nodes.close(main)
@@ -189,13 +191,15 @@ class CudaEvaluator(Evaluator):
         untimed = _UNFAIR if self._unfair else self._machine.why_untimed(seating)
         if depth == "final" and seating in self._nodes.have_timed:
             self._nodes.close(seating)  # so that the figure owes nothing to the luck that got it chosen
-        if depth != "full" or self._quick.source_hash != build.source_hash:
+        quick = self._quick.pop(build.source_hash, None)
+        if depth != "full" or not quick:
             # With several shapes, one shape's ratio does not settle the mean, so none stops early.
             bar = 0 if len(self._job.shapes) > 1 else max(to_beat or 1, 1)
-            self._quick = self._check_and_time(build, seating, None if untimed else depth, bar)
+            quick = self._check_and_time(build, seating, None if untimed else depth, bar)
+        self._quick = dict([*self._quick.items(), (build.source_hash, quick)][-KEPT_QUICK:])
         if depth != "quick" and build.source_hash not in self._full:
             self._full[build.source_hash] = self._check_in_full(build, seating)
-        quick, full = self._quick, Passed("") if depth == "quick" else self._full[build.source_hash]
+        full = Passed() if depth == "quick" else self._full[build.source_hash]
 
         times = [samples.time for samples in quick.samples]
         lines = [f"Correct, but not timed: {untimed}."] if untimed else []
@@ -218,7 +222,7 @@ class CudaEvaluator(Evaluator):
         )
 
     def _check_and_time(self, build: Build, seating: Seating, depth: Depth | None, bar: float) -> Passed:
-        passed = Passed(build.source_hash)
+        passed = Passed()
         for check in reach.checks(self._job, build.source, "quick"):
             with self._loaded(build, seating, check.shape):
                 kernels = self._check(seating, check, passed).kernels
@@ -233,7 +237,7 @@ class CudaEvaluator(Evaluator):
         return passed
 
     def _check_in_full(self, build: Build, main: Seating) -> Passed:
-        workload, passed = self._job.workload, Passed(build.source_hash)
+        workload, passed = self._job.workload, Passed()
         others = {ranks: self._machine.seat(ranks) for ranks in workload.ranks if ranks != main.ranks}
         seatings = {main.ranks: main} | {ranks: self._seat(build, each) for ranks, each in others.items() if each}
         work = [
@@ -253,14 +257,15 @@ class CudaEvaluator(Evaluator):
         passed.checks += [f"not checked {how}, which this hardware does not allow" for how in left_out]
 
         with ThreadPoolExecutor() as pool:  # the other seatings' runners start while the main one works
-            starts = {seating: pool.submit(self._open, seating) for seating in {seating for seating, _ in work}}
+            starts = {seating: pool.submit(self._nodes.open, seating) for seating in {seating for seating, _ in work}}
             for seating, check in sorted(work, key=lambda item: item[0] != main):
                 # Ranks that must share a GPU lack what the real GPUs have, such as multimem.
                 if legality.missing_feature(build.source, hardware := starts[seating].result()):
                     passed.checks.append(f"not checked on {hardware.topology}, which lack a feature that it needs")
                     continue
+                objects = 1 + max(step.instance for step in check.steps)
                 try:
-                    with self._loaded(build, seating, check.shape, objects=1 + max(s.instance for s in check.steps)):
+                    with self._loaded(build, seating, check.shape, objects=objects, long=check.long):
                         self._check(seating, check, passed)
                 except Trouble as trouble:
                     if trouble.finding.cause != BASELINE:
@@ -305,17 +310,17 @@ class CudaEvaluator(Evaluator):
         check = plan.Check("", "quick", shape, seating.ranks, tuple(plan.quick(seating.ranks)))
         try:
             with self._loaded(self._baseline, seating, shape, keep=False):
-                self._check(seating, check, Passed(""))
+                self._check(seating, check, Passed())
         except Trouble as trouble:
             raise Trouble.machine(f"The baseline fails now too. {trouble}") from None
 
     def _find_fastest_form(self, check: plan.Check) -> None:
         main, shape = self._machine.main, check.shape
         with self._loaded(self._baseline, main, shape, keep=False):
-            sends = self._check(main, check, Passed("")).sends
+            sends = self._check(main, check, Passed()).sends
             if self._machine.why_untimed(main):
                 return
-            self._baseline_us[shape] = self._time(main, shape, "quick", bar=float("inf")).time.baseline_us
+            self._baseline_us[shape] = self._time(main, shape, "quick", bar=float("inf"), trusted=True).time.baseline_us
             self._forms[shape] = Form.SYMMETRIC
         # NCCL's copy-engine collectives crash between ranks on one GPU.
         forms = [Form.PLAIN, *([Form.DIRECT_SENDS] * sends if main.shared_gpu else [Form.COPY_ENGINES])]
@@ -340,8 +345,8 @@ class CudaEvaluator(Evaluator):
         main = self._machine.main
         with self._loaded(self._baseline, main, check.shape, form=form):
             if form == Form.DIRECT_SENDS:  # they are the runner's own
-                self._check(main, check, Passed(""))
-            return self._time(main, check.shape, "quick", bar=1.02)
+                self._check(main, check, Passed())
+            return self._time(main, check.shape, "quick", bar=1.02, trusted=True)
 
     # Checks and times, of the kernel that is loaded.
 
@@ -358,8 +363,17 @@ class CudaEvaluator(Evaluator):
         return results
 
     def _time(
-        self, seating: Seating, shape: str, depth: Depth, *, bar: float, checked: bool = True, excess_us: float = 0
+        self,
+        seating: Seating,
+        shape: str,
+        depth: Depth,
+        *,
+        bar: float,
+        checked: bool = True,
+        trusted: bool = False,
+        excess_us: float = 0,
     ) -> Samples:
+        """The baseline is `trusted` not to remember its inputs, so its batches share theirs, and one check each."""
         shelves = self._shelves(seating, shape)
         checks = max(1, CHECKED_BYTES // max(shelves.snapshot_bytes * seating.ranks, 1)) if checked else 0
 
@@ -367,7 +381,8 @@ class CudaEvaluator(Evaluator):
         edge = plan.LARGEST if self._job.workload.function else 0
 
         def take(samples: Samples, pairs: int) -> None:
-            batch = batches.for_timing(len(samples.device_us["kernel"]), min(pairs, shelves.room), checks, edge)
+            done = 0 if trusted else len(samples.device_us["kernel"])
+            batch = batches.for_timing(done, min(pairs, shelves.room), 1 if trusted else checks, edge)
             results = self._nodes.run(seating, batch)
             if finding := compare_bits(self._job.workload, results.checksums):
                 raise Trouble(finding.during("a timed step"), fatal=False)
@@ -393,7 +408,7 @@ class CudaEvaluator(Evaluator):
     def _loaded(self, build: Build, seating: Seating, shape: str, *, keep: bool = True, **how: Any) -> Iterator[None]:
         """Nothing that a failed kernel may have left behind is there for the next one. After wrong values the runners
         may `keep` going if the baseline still passes, which is ten times quicker than new ones."""
-        self._open(seating)
+        self._nodes.open(seating)
         step_us = self._step_us(seating, shape)
         patience = self._job.judge.stall_seconds + STALL_STEPS * step_us / 1e6
         slow = seating.nodes > 1 or (seating.shared_gpu and not seating.threads)
@@ -402,7 +417,7 @@ class CudaEvaluator(Evaluator):
         setting = Setting(shape, step_us, patience, secrets.randbits(62), baseline_form=form, **how)
         sound = False
         try:
-            self._nodes.do(seating, Ranks.load, build.binary, setting)
+            self._nodes.do(seating, Ranks.load, build.binary, self._baseline.binary, setting)
             yield
             self._nodes.do(seating, Ranks.unload)
             sound = True
@@ -417,9 +432,6 @@ class CudaEvaluator(Evaluator):
         finally:
             if not sound:
                 self._nodes.close(seating)
-
-    def _open(self, seating: Seating) -> Hardware:
-        return self._nodes.open(seating, self._baseline.binary)
 
     def _seat(self, build: Build, seating: Seating) -> Seating:
         needs_loopback = uses_gin(build.source) and seating.threads and self._hardware.gin != "native"

@@ -27,6 +27,7 @@ from cuco_ray.judge.cases import Case, CaseMaker
 from cuco_ray.judge.finding import Finding
 from cuco_ray.judge.oracle import Checksums, Observed, Oracle, Outputs
 from cuco_ray.judge.plan import Disturbance, Draw, Step, Values, opening
+from cuco_ray.judge.reference import Reference
 from cuco_ray.model.job import Job
 
 P = ParamSpec("P")
@@ -54,6 +55,7 @@ class Setting:
     baseline_form: Form = Form.SYMMETRIC
     objects: int = 1  # of its Kernel class, from one copy of its code
     traced: bool = False
+    long: bool = False  # few cases come up many times
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,11 @@ class Ranks:
         self._cases: dict[Draw, tuple[int, Case]] = {}  # each with its slot in the bank
         self._previous: Case | None = None
 
+    def import_libraries(self) -> None:
+        """CuPy and PyTorch take seconds, for which the GPU need not be held."""
+        cupy()
+        Reference(self._workload)
+
     def rehearse(self) -> None:
         """CuPy compiles each of its operations at first use, so let it make and compare a few small cases."""
         ranks = self._seating.ranks
@@ -141,9 +148,9 @@ class Ranks:
             oracle.rehearse(maker.case(step.draw))
         self._forget(everything=True)
 
-    def start(self, arch: str, baseline: bytes) -> str:
+    def start(self, arch: str) -> str:
         """Node 0 returns the NCCL id that all then `join` with."""
-        seating, tools, self._baseline = self._seating, toolchain.find(), baseline
+        seating, tools = self._seating, toolchain.find()
         environment, read = tools.environment() | seating.environment(self._job), list(tools.folders)
         if not seating.shared_gpu:
             environment = nccl_setup.environment(environment)
@@ -163,7 +170,6 @@ class Ranks:
             seats = {"ranks": seating.ranks, "first": ranks.start, "count": len(ranks), "sms": self._job.sms or 0}
             gpus = {"device": ranks.start - local.start, "gpus": len(local), "shared_gpu": seating.shared_gpu}
             runner.send(messages.Start(**seats, **gpus), START_SECONDS)
-        cupy()  # its import takes about as long as the runners' start
         try:
             gather(self._runners, START_SECONDS)
             if self._node:
@@ -181,11 +187,11 @@ class Ranks:
     def measure_links(self, turn: int) -> list[dict[str, float]]:
         return self._arrange(messages.MeasureLink(turn=turn))
 
-    def load(self, binary: bytes, setting: Setting) -> None:
-        self._setting, self._steps_run = setting, 0
+    def load(self, binary: bytes, baseline: bytes, setting: Setting) -> None:
+        self._baseline, self._setting, self._steps_run = baseline, setting, 0
         self._shelves = Shelves(self._workload, setting.shape, self._seating.ranks, self._seating.bank_bytes)
         self._maker = CaseMaker(self._workload, setting.shape, self._seating.ranks, cupy(), setting.seed)
-        self._oracle = Oracle(self._workload, cupy())
+        self._oracle = Oracle(self._workload, cupy(), remembers=setting.long)
         self._weights: int | None = None  # which are in the bank
         self._prepared: int | None = None  # and which the kernel has seen
         self._weights_place = secrets.randbelow(2)

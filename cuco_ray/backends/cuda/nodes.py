@@ -31,10 +31,10 @@ class Nodes:
         except Trouble as trouble:
             raise SetupError(str(trouble)) from None
 
-    def open(self, seating: Seating, baseline: bytes) -> Hardware:
+    def open(self, seating: Seating) -> Hardware:
         if seating not in self.running:
             try:
-                nccl_id = self.do(seating, Ranks.start, self.machine.gpu.arch, baseline)[0]
+                nccl_id = self.do(seating, Ranks.start, self.machine.gpu.arch)[0]
                 self.running[seating] = self.machine.hardware(seating, self.do(seating, Ranks.join, nccl_id))
             except BaseException:
                 self.close(seating)

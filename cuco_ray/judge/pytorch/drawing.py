@@ -6,6 +6,7 @@ import itertools
 import random
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -52,7 +53,9 @@ def seeded(seed: int, rank: int) -> Iterator[None]:
     np.random.seed(own)
     torch.default_generator.manual_seed(1_000_003 + rank)
     try:
-        yield
+        # Only the CPU's generator gives seeds, and PyTorch spends milliseconds on seeding those of absent devices.
+        with mock.patch.object(torch, "manual_seed", lambda seed: torch.default_generator.manual_seed(int(seed))):
+            yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])

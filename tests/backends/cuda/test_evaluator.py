@@ -48,12 +48,12 @@ def test_times_against_the_baselines_fastest_form(start):
     assert (verdict.timing, verdict.source_hash) == ("measured", kernel(40).source_hash)
 
 
-def test_preparing_needs_no_runner_and_leaves_its_troubles_to_the_start(monkeypatch, tmp_path):
+def test_preparing_starts_the_runner_and_leaves_its_troubles_to_the_start(monkeypatch, tmp_path):
     install(monkeypatch, tmp_path)
     fails = "def reference(xp, inputs, dims):\n    raise ValueError('no such luck')\n"
     with contextlib.closing(CudaEvaluator(job_on(monkeypatch, reference=fails))) as evaluator:
         evaluator.prepare()
-        assert not runners()
+        assert runners()
         with pytest.raises(InputError, match="no such luck"):
             evaluator.start(kernel(100))
 
