@@ -4,6 +4,7 @@ Exits with 1 if a figure misses its target. The targets are for a GPU host with 
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import sys
@@ -15,27 +16,35 @@ from pathlib import Path
 import psutil
 
 import cuco_ray
-from cuco_ray.model.result import Progress, Trial
+from cuco_ray.model.result import Progress
 from cuco_ray.store import folder
 
 FIRST_SECONDS, CANDIDATES_A_MINUTE, BUSY = 15, 40, 0.8
 
 
-def search(options: argparse.Namespace, out: Path) -> tuple[float, list[Trial]]:
-    """The seconds from this process's start to the first verdict, and the trials in the order of their verdicts."""
-    began, reached = psutil.Process().create_time(), dict[str, float]()
+def search(options: argparse.Namespace, out: Path) -> tuple[float, list[Progress]]:
+    """The seconds from this process's start to the first verdict, and each look at the run before its finals."""
+    began, reached, looks = psutil.Process().create_time(), dict[str, float](), list[Progress]()
 
     def watch(progress: Progress) -> None:
+        if progress.phase not in ("final", "done"):
+            looks.append(progress)
         stages = {"begun": True, "baseline checked": progress.groups, "first verdict": progress.candidates > 1}
+        stages |= {"first champion, checked in full": progress.best_id, "finals begun": progress.phase == "final"}
         for stage in (stage for stage, has in stages.items() if has and stage not in reached):
             reached[stage] = time.time() - began
             print(f"{reached[stage]:5.1f} s  {stage}", flush=True)
 
-    flags = {name: getattr(options, name) for name in ("backend", "ranks", "candidates")}
+    flags = {name: getattr(options, name) for name in ("backend", "ranks", "candidates", "config")}
     result = cuco_ray.optimize(options.workload, out=out, on_progress=watch, **flags)
     print(f"{time.time() - began:5.1f} s  the end: {result.best.speedup:.3f}×, {result.timing} on {result.topology}")
-    with folder.read(out) as run:
-        return reached["first verdict"], sorted([*run.trials()][1:], key=lambda trial: trial.elapsed)
+    return reached["first verdict"], looks
+
+
+def busy_seconds(looks: list[Progress]) -> float:
+    """For which an evaluator was at work, up to the last of these."""
+    available = sum(now.groups * (now.elapsed - then.elapsed) for then, now in itertools.pairwise(looks))
+    return looks[-1].gpu_busy * available
 
 
 def main() -> int:
@@ -44,23 +53,27 @@ def main() -> int:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--candidates", type=int, default=60)
+    parser.add_argument("--config")
     parser.add_argument("--warm", action="store_true", help="use the usual compile cache")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         if not options.warm:
             os.environ["CUCO_RAY_CACHE"] = f"{work}/cache"
-        first_seconds, (first, *later) = search(options, Path(work, "run"))
+        first_seconds, looks = search(options, Path(work, "run"))
+        with folder.read(Path(work, "run")) as run:
+            trials = [*run.trials()][1:]
 
     seconds = defaultdict(list)
-    for trial in (first, *later):
+    for trial in trials:
         for stage, spent in trial.verdict.seconds.items():
             seconds[f"{stage}, {trial.verdict.depth}" if stage != "build" else stage].append(spent)
     for stage, spent in sorted(seconds.items()):
         print(f"{stage:<18}{len(spent):4} times, median {statistics.median(spent):5.1f} s, in all {sum(spent):6.1f} s")
 
-    span = later[-1].elapsed - first.elapsed
-    rate = 60 * sum(trial.candidate.origin == "knobs" for trial in later) / span
-    busy = sum(trial.verdict.seconds.get("evaluate", 0) for trial in later) / span
+    first = next(place for place, look in enumerate(looks) if look.candidates > 1)
+    span = looks[-1].elapsed - looks[first].elapsed
+    rate = 60 * sum(trial.candidate.origin == "knobs" for trial in trials) / span
+    busy = (busy_seconds(looks) - busy_seconds(looks[: first + 1])) / span
     print(f"first verdict after {first_seconds:.1f} s (target {FIRST_SECONDS})")
     print(f"then {rate:.0f} knob candidates a minute (target {CANDIDATES_A_MINUTE})")
     print(f"with the evaluator at work for {busy:.0%} of the time (target {BUSY:.0%})")

@@ -29,10 +29,9 @@ def precompile(job: Job, arch: str, source: str) -> None:
     from cuco_ray.backends.sim.compiler import compile_kernel
 
     backend = backends.of(job)
-    with ThreadPoolExecutor() as beside:
-        if backend.wants_simulator:
-            beside.submit(compile_kernel, job, source, arch)
-        backend.compile(arch, source)
+    backend.compile(arch, source)
+    if backend.wants_simulator:  # only now: the first build of the simulator takes every core
+        compile_kernel(job, source, arch)
 
 
 def build_baseline(job: Job, arch: str) -> Build:
@@ -44,8 +43,11 @@ def build_baseline(job: Job, arch: str) -> Build:
     return built
 
 
-def build(job: Job, hardware: Hardware, source: str) -> Build | Verdict:
-    """All that needs no GPU. A verdict means that the source goes no further."""
+def build(job: Job, hardware: Hardware, source: str, screened: bool = True) -> Build | Verdict:
+    """All that needs no GPU. A verdict means that the source goes no further.
+
+    One that is not `screened` meets the simulator only in the full check.
+    """
     backend, seconds = backends.of(job), dict[str, float]()
 
     def stop(verdict: Verdict) -> Verdict:
@@ -59,7 +61,8 @@ def build(job: Job, hardware: Hardware, source: str) -> Build | Verdict:
         return stop(refusal)
 
     with ThreadPoolExecutor() as beside:
-        screen = beside.submit(_simulate, job, hardware, source, "quick", seconds) if backend.wants_simulator else None
+        screens = screened and backend.wants_simulator
+        screen = beside.submit(_simulate, job, hardware, source, "quick", seconds) if screens else None
         start = time.monotonic()
         built = backend.compile(hardware.arch, source, native_gin=hardware.gin == "native")
         seconds["build"] = time.monotonic() - start
@@ -68,8 +71,6 @@ def build(job: Job, hardware: Hardware, source: str) -> Build | Verdict:
 
     if screen:
         found = screen.result()
-        if found.cause == "setup":
-            raise SetupError(f"{found.message} To go on without a race check, set judge.simulate: false.")
         if found.status == "rejected" or found.cause == "unsupported":  # it could never win
             return stop(found)
     return dataclasses.replace(built, seconds=seconds)
@@ -120,6 +121,8 @@ def _simulate(job: Job, hardware: Hardware, source: str, depth: Depth, seconds: 
     start = time.monotonic()
     found = race_check(job, hardware, source, depth)
     seconds["simulate"] = seconds.get("simulate", 0) + time.monotonic() - start
+    if found.cause == "setup":
+        raise SetupError(f"{found.message} To go on without a race check, set judge.simulate: false.")
     return found
 
 

@@ -7,8 +7,9 @@ import asyncio
 import dataclasses
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
+from cuco_ray import backends
 from cuco_ray.backends import cascade
 from cuco_ray.backends.interface import Build
 from cuco_ray.errors import SetupError
@@ -16,7 +17,7 @@ from cuco_ray.model.candidate import source_hash
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.plan import Plan
-from cuco_ray.model.result import Ending, Exchange
+from cuco_ray.model.result import Ending, Exchange, Trial
 from cuco_ray.model.verdict import Depth, Verdict
 from cuco_ray.run.faults import ATTEMPTS, Fault, cancel, retrying
 from cuco_ray.run.ledger import Ledger
@@ -24,19 +25,28 @@ from cuco_ray.run.pacing import Pace
 from cuco_ray.run.pool import Ask, Pool, World, kind_of
 from cuco_ray.search.protocols import LanguageModel, Prompt, Reply, ReplyPending
 from cuco_ray.search.slow_path import fingerprint, realise
+from cuco_ray.search.slow_path.fingerprint import structure
 
 _POLL_SECONDS = 0.1
 
 
 class Evolution:
     def __init__(
-        self, ledger: Ledger, judging: "Judging", islands: Sequence[Ask], world: World, llm: LanguageModel | None
+        self,
+        ledger: Ledger,
+        judging: "Judging",
+        islands: Sequence[Ask],
+        world: World,
+        llm: LanguageModel | None,
+        start: Callable[[], Awaitable[None]],
     ) -> None:
+        """`start` judges whatever starting points the journal's verdicts call for."""
+        self._start, self._start_again = start, False
         self._ledger, self._journal, self._judging, self._pace = ledger, ledger.journal, judging, judging.pace
         self._islands, self._world, self._llm = deque(islands), world, llm
         self._unfinished = deque(self._journal.plans(pending=True))
         self._next_id = self._journal.next_id()
-        self._tasks: dict[asyncio.Task[None], Plan] = {}
+        self._tasks: dict[asyncio.Task[None], Plan | None] = {}  # None is the leader's full check
         self._being_judged: dict[str, int] = {}  # by fingerprint
         self._parked = 0  # plans whose prompts lie in the reply folder
         self._idle_at: tuple[int, int] | None = None  # the state in which every island last had nothing to offer
@@ -44,16 +54,22 @@ class Evolution:
     async def run(self, until: int) -> Ending:
         """Go on until `until` candidates are judged, another budget is spent, or nothing more can be tried."""
         try:
+            if not self._judging.in_rounds and self._unchecked_leader():
+                self._tasks[asyncio.create_task(self._check_leaders())] = None
+                if self._llm:  # its prompts should have the diagnoses; knob trials need not wait for them
+                    await asyncio.wait(self._tasks)
             while self._ledger.shares().get("time", 0) < 1:
                 for task in [task for task in self._tasks if task.done()]:
                     del self._tasks[task]
                     task.result()
-                if (room := self._room(until)) > 0 and (plans := await self._next_plans(room)):
+                if self._start_again:
+                    await self._replace_starting_point()
+                elif (room := self._room(until)) > 0 and (plans := await self._next_plans(room)):
                     self._begin(plans)
                 elif self._tasks:
                     await asyncio.wait(self._tasks, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                elif await self._check_leader():
-                    continue
+                elif self._unchecked_leader():
+                    await self._check_leaders()
                 elif room > 0 and (plans := await self._ask_islands(room, quiet=True)):
                     self._begin(plans)  # all is known, so a reply folder's round may be written
                 elif self._ledger.candidates >= until:
@@ -64,25 +80,39 @@ class Evolution:
                     return self._ledger.spent_budget() or ("mailbox" if self._parked else "exhausted")
         finally:
             await cancel(self._tasks)  # their plans and replies are in the journal
-        while await self._check_leader():
-            pass
+        await self._check_leaders()
         return "time"
 
     def _begin(self, plans: Sequence[Plan]) -> None:
         self._tasks |= {asyncio.create_task(self._try(plan)): plan for plan in plans}
 
-    async def _check_leader(self) -> bool:
-        """Give the fastest kernel the full check that was put off. Returns whether there was one to give."""
-        hardware = self._world[1]
-        here = (trial for trial in self._journal.leaders(quick=True) if trial.verdict.topology == hardware.topology)
+    def _unchecked_leader(self) -> Trial | None:
+        """The fastest kernel, if its full check was put off."""
+        topology = self._world[1].topology
+        here = (trial for trial in self._journal.leaders(quick=True) if trial.verdict.topology == topology)
         leader = next((trial for trial in here if not trial.final or trial.final.beats_baseline), None)
-        if not leader or leader.final or leader.verdict.depth != "quick" or (leader.verdict.score or 0) <= 1:
-            return False
-        candidate = leader.candidate
-        verdict = await self._judging.judge(candidate.source, "full", hardware)
-        self._journal.add_trial(candidate, verdict, self._ledger.elapsed, fingerprint(candidate.source), deeper=True)
-        self._ledger.count(candidate, verdict, instead_of=leader.verdict)
-        return True
+        unchecked = leader and not leader.final and leader.verdict.depth == "quick" and (leader.verdict.score or 0) > 1
+        return leader if unchecked else None
+
+    async def _check_leaders(self) -> None:
+        while leader := self._unchecked_leader():
+            candidate = leader.candidate
+            verdict = await self._judging.judge(candidate.source, "full", self._world[1])
+            code = fingerprint(candidate.source)
+            self._journal.add_trial(candidate, verdict, self._ledger.elapsed, code, deeper=True)
+            self._ledger.count(candidate, verdict, instead_of=leader.verdict)
+            if candidate.origin == "fast-path" and verdict.status == "rejected":
+                self._journal.add_facts(started=False)
+                self._start_again = True
+
+    async def _replace_starting_point(self) -> None:
+        """The fast path may have a more careful kernel. Islands are not asked meanwhile, since both take numbers."""
+        self._start_again = False
+        try:
+            await self._start()
+        except ReplyPending:
+            self._parked += 1
+        self._next_id = self._journal.next_id()
 
     async def _try(self, plan: Plan) -> None:
         """One candidate, from its prompt to the journal."""
@@ -120,7 +150,7 @@ class Evolution:
         if self._no_more_to_gain():
             return 0
         room = min(until - self._ledger.candidates - self._parked, self._pace.window()) - len(self._tasks)
-        return self._ledger.affordable(room, paying=sum(plan.needs_llm for plan in self._tasks.values()))
+        return self._ledger.affordable(room, paying=sum(plan.needs_llm for plan in self._tasks.values() if plan))
 
     async def _next_plans(self, room: int) -> list[Plan]:
         return [self._unfinished.popleft()] if self._unfinished else await self._ask_islands(room, quiet=False)
@@ -179,6 +209,8 @@ class Judging:
         self._best: dict[str, float] = defaultdict(lambda: 1.0)
         self._claims: dict[str, dict[asyncio.Event, float]] = defaultdict(dict)
         self.in_rounds = False  # then only a round's fastest kernel gets the full check, when the round is over
+        self.starting = False  # the same goes for starting points beside the simulator, which need not hold up a search
+        self.unscreened: set[str] = set()  # the structures that rules wrote: at any setting, they are seldom wrong
         self._fastest: dict[str, float] = defaultdict(float)  # of this round, by topology
         self._load: Counter[tuple[object, ...]] = Counter()  # by kind of group
         self._unjudged_in_a_row = 0
@@ -211,12 +243,13 @@ class Judging:
     async def _cascade(self, source: str, depth: Depth, hardware: Hardware) -> Verdict:
         async with self.pool.builder() as call:
             with self.pace.build.timing():
-                built = await call(cascade.build, hardware, source)
+                built = await call(cascade.build, hardware, source, structure(source) not in self.unscreened)
         if isinstance(built, Verdict):
             self.pace.evaluate.add(0)
             return _sound(built)
 
-        verdict = await (self._evaluate_in_round if self.in_rounds else self._evaluate)(built, depth, hardware)
+        put_off = self.in_rounds or (self.starting and backends.of(self.job).wants_simulator)
+        verdict = await (self._evaluate_in_round if put_off else self._evaluate)(built, depth, hardware)
         if cascade.needs_confirming(self.job, verdict):
             claims, settled = self._claims[verdict.topology], asyncio.Event()
             claims[settled] = verdict.score or 0

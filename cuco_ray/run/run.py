@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from types import TracebackType
@@ -91,16 +92,17 @@ class Run:
             self._judging.in_rounds = bool(self._served and self._served.batch)
             await together(*map(self._judge_again, self.journal.unjudged()))
             llm = Recorded(self._source, self.ledger) if self._source else None
+            start = functools.partial(starting.judge_all, self._hardware, llm, self._served)
             if fresh:
-                self.ledger.phase = "fast path"
-                await starting.judge_all(self._hardware, llm, self._served)
-                self.journal.add_facts(started=True)
+                self.ledger.phase, self._judging.starting = "fast path", True
+                await start()
+                self._judging.starting = False
         except ReplyPending:
             return
         finally:
             await cancel(precompiling)
         world = (self.job, self._hardware, self._config.search, self._served)
-        self._evolution = Evolution(self.ledger, self._judging, islands, world, llm)
+        self._evolution = Evolution(self.ledger, self._judging, islands, world, llm, start)
 
     def search(self, until: int | None = None) -> Ending:
         if self._evolution is None:

@@ -13,6 +13,7 @@ from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.served import Served
+from cuco_ray.model.settings.search import SearchSettings
 from cuco_ray.model.source import read_directive
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.run.faults import Fault, cancel, together
@@ -21,10 +22,11 @@ from cuco_ray.run.loop import Judging
 from cuco_ray.search import design_space
 from cuco_ray.search.fast_path import fast_path, fusing
 from cuco_ray.search.fast_path.fusion import Design, Plan
+from cuco_ray.search.fast_path.lowering import attempts
 from cuco_ray.search.fast_path.members import Unlowerable
-from cuco_ray.search.fast_path.rules import lower_by_rules
 from cuco_ray.search.protocols import LanguageModel, ReplyPending
 from cuco_ray.search.slow_path import fingerprint
+from cuco_ray.search.slow_path.fingerprint import structure
 
 
 def starting_point(number: int, source: str, origin: Origin, operator: str = "") -> Candidate:
@@ -33,6 +35,16 @@ def starting_point(number: int, source: str, origin: Origin, operator: str = "")
         directive = read_directive(source)
     parent = 0 if origin == "fast-path" else None
     return Candidate(id=number, parent=parent, origin=origin, operator=operator, directive=directive, source=source)
+
+
+def by_rules(job: Job, search: SearchSettings, designs: Sequence[Design]) -> list[str]:
+    """The kernels that the fast path will probably write first, given its fused designs for LSA."""
+    if not search.fast_path or job.workload.standalone:
+        return []
+    sources = [design.source for design in designs]
+    with contextlib.suppress(Unlowerable):
+        sources += attempts(job, "lsa")[0]
+    return sources
 
 
 def add_baseline(ledger: Ledger, job: Job, hardware: Hardware) -> None:
@@ -65,12 +77,11 @@ class StartingPoints:
     async def precompile(self) -> None:
         """Compile what will probably be judged first, while the evaluators start."""
         arch = await asyncio.shield(self._judging.pool.arch)
-        sources = list(self._seeds.values())
-        if self._ledger.search.fast_path and not self._job.workload.standalone:
-            with contextlib.suppress(Unlowerable):
-                sources.insert(0, lower_by_rules(self._job.workload, "lsa", direct=True))
-            sources[:0] = (design.source for design in await self._designs("lsa"))
+        sources = [*await self._by_rules(), *self._seeds.values()]
         await together(*(self._precompile(arch, source) for source in sources))
+
+    async def _by_rules(self) -> list[str]:
+        return by_rules(self._job, self._ledger.search, await self._designs("lsa"))
 
     async def _precompile(self, arch: str, source: str) -> None:
         with contextlib.suppress(Fault, SetupError):
@@ -91,10 +102,12 @@ class StartingPoints:
             raise
         else:
             await seeds
+            self._ledger.journal.add_facts(started=True)
         finally:
             await cancel([seeds])
 
     async def _fast_path(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
+        self._judging.unscreened = set(map(structure, await self._by_rules()))
         backends = design_space.backends(hardware)
         fused = set(itertools.compress(backends, await together(*map(self._fuse, backends))))
         judge = functools.partial(self._judge, origin="fast-path")
@@ -110,7 +123,7 @@ class StartingPoints:
         return any(lowering.ok for lowering in made)
 
     async def _designs(self, backend: CommBackend) -> Sequence[Design]:
-        if not self._ledger.search.fusion:
+        if not (self._ledger.search.fast_path and self._ledger.search.fusion):
             return ()
         if backend not in self._plans:
             self._plans[backend] = asyncio.create_task(asyncio.to_thread(fusing.planned, self._job, backend))

@@ -1,15 +1,22 @@
 """A run's curves for TensorBoard, over the number of candidates."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
-
 from cuco_ray.model.result import Progress
 from cuco_ray.store.files import writing
+
+# tensorboardX would import PyTorch, which takes seconds, only to name one of its types. It does without.
+_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+try:
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.proto.summary_pb2 import Summary
+finally:
+    if _hidden:
+        del sys.modules["torch"]
 
 
 def scalars(progress: Progress) -> dict[str, float]:

@@ -32,6 +32,7 @@ class StandIn:
     arch_by_resource: dict = field(default_factory=dict)  # a node that has this Ray resource has that architecture
     bad_baseline: bool = False
     racy: bool = False  # the simulator's part of the full check rejects all but the seeds
+    cure: str = "no race"  # and the sources that have this text
     log: str | None = None  # a file that gets a line of JSON for each build and verdict
     groups: int = 1  # no evaluator is ready before so many have logged their start
     full_disk: bool = False  # only the seeds can be built
@@ -60,8 +61,8 @@ class StandIn:
     def precompile(self, job, arch, source):
         pass
 
-    def build(self, job, hardware, source):
-        self.note(event="build")
+    def build(self, job, hardware, source, screened=True):
+        self.note(event="build", screened=screened)
         time.sleep(self.build_seconds)
         if self.full_disk and source not in job.workload.seeds.values():
             return Verdict.error("build", "machine", "the cache's disk is full", retry=True)
@@ -70,8 +71,9 @@ class StandIn:
         return Build(source, hardware.arch.encode())
 
     def confirm(self, job, hardware, source, verdict):
-        racy = self.racy and source not in job.workload.seeds.values()
-        return Verdict.rejected("simulate", "race", "late in the run") if racy else verdict
+        racy = self.racy and source not in job.workload.seeds.values() and self.cure not in source
+        race = Verdict.rejected("simulate", "race", "late in the run")
+        return race.model_copy(update={"source_hash": verdict.source_hash}) if racy else verdict
 
 
 class Evaluator:

@@ -146,6 +146,15 @@ def test_a_champion_that_the_simulator_rejects_gives_its_place_back(tmp_path):
     assert max(verdict.speedup or 0 for verdict in verdicts) - 0.001 == result.best.speedup
 
 
+def test_a_lowering_that_fails_its_put_off_check_gives_way_to_the_careful_one(tmp_path):
+    cascade = StandIn(racy=True, cure=".direct = false", log=str(tmp_path / "log"))
+    optimize(tmp_path / "run", cascade, candidates=12, search={"fast_path": True, "shipped_seeds": False})
+    lowered = [trial for trial in trials(tmp_path / "run") if trial.candidate.origin == "fast-path"]
+    assert [trial.verdict.ok for trial in lowered if cascade.cure in trial.candidate.source] == [True]
+    assert "race" in {trial.verdict.cause for trial in lowered}
+    assert [note["screened"] for note in cascade.notes("build")][:3] == [False] * 3
+
+
 def test_resume_goes_on_to_the_new_total_and_notices_changes(tmp_path):
     workload = shutil.copytree(standin.WORKLOAD, tmp_path / "workload")
     out = tmp_path / "run"

@@ -78,10 +78,10 @@ async def _by_rules(job: Job, judge: Judge, backend: CommBackend, calls: str) ->
     if job.workload.standalone:
         return _refused(backend, f"{calls} cannot be lowered by rules, which need the kernel contract (docs/mpi.md).")
     try:
-        attempts = _attempts(job, backend)
+        tries = attempts(job, backend)
     except Unlowerable as error:
         return _refused(backend, f"{error}.")
-    for sources in attempts:
+    for sources in tries:
         for source in sources:
             verdict = await judge(source)
             if not verdict.ok:
@@ -93,7 +93,7 @@ async def _by_rules(job: Job, judge: Judge, backend: CommBackend, calls: str) ->
     return Lowering(backend=backend, verdict=verdict, message=f"The rules rewrote {calls}. {diagnosis(verdict)}")
 
 
-def _attempts(job: Job, backend: CommBackend) -> list[list[str]]:
+def attempts(job: Job, backend: CommBackend) -> list[list[str]]:
     """In order of preference. An attempt yields its last source if the judge accepts each in turn."""
     # Direct access takes it that all ranks pass the same offsets. Staging takes nothing for granted.
     direct, staged = (lower_by_rules(job.workload, backend, direct=direct) for direct in (True, False))
