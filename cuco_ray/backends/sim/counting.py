@@ -36,6 +36,7 @@ from cuco_ray.model.profile import Diagnosis, Profile, Traffic
 
 _WHOLE_BYTES, _GROWN_BYTES = 1 << 20, 6 << 20  # on a rank
 _AIM_SECONDS, _MOST_SECONDS = 0.5, 8  # of work, for each run
+_EVEN, _EVENING = 1.1, 16  # a skew that counts as none; times the miniature's bytes, to get there
 
 
 class _Uncounted(Exception):
@@ -128,7 +129,8 @@ class _Counter:
         self.setup, self._build = setup, build
         self._ladder = ladder = Ladder(setup.job.workload, setup.listed, shape, home.ranks)
         self._runs: dict[object, wire.Report | None] = {}
-        self._factors: dict[str, np.ndarray] = {}  # by dimension
+        self._factors: dict[str, np.ndarray] = {}  # by dimension, as is the next
+        self._grown: dict[str, wire.Report] = {}
         least, wanted = ladder.bytes(ladder.within(MINIATURE_BYTES)), self._launches(ladder.within(SCOUTED_BYTES))
         rungs = [rung for rung in ladder.rungs if least <= ladder.bytes(rung) <= max(_GROWN_BYTES, least)]
         alike = (rung for rung in [*rungs, ladder.rungs[0]] if self._launches(rung) == wanted)
@@ -157,8 +159,7 @@ class _Counter:
         if report := self._run(self._dims, self.setup.home.sms):  # as when every block reads the same data
             totals = totals * _ratio(self._totals(report), base)
         self.flops = float(totals[3])
-        # With more tiles, their owners are spread as at the real size.
-        pattern = self._traffic(max(filter(None, self._runs.values()), key=lambda run: self._totals(run)[0]))
+        pattern = self._traffic(self._most_like_real(baseline))
         scaled = {
             name: np.rint(np.array(matrix) * total / max(np.sum(matrix), 1)).astype(int).tolist()
             for (name, matrix), total in zip(pattern, totals[:3], strict=True)
@@ -196,6 +197,30 @@ class _Counter:
             for one in diagnose(evidence)
         ]
 
+    def _most_like_real(self, baseline: "_Counter | None") -> wire.Report:
+        """For the share of each pair. With few tiles some ranks own none, so it follows a dimension that evens them."""
+        most = max(filter(None, self._runs.values()), key=lambda run: self._totals(run)[0])
+        if not baseline or self._skew(most) < _EVEN * baseline._skew(baseline._report):
+            return most
+        # A dimension that has only grown within one tile shows no change yet.
+        for dim in sorted(self._grown, key=lambda dim: self._skew(self._grown[dim])):
+            report, fitting = self._grown[dim], self._sizes(dim, min(_EVENING * self.bytes, _GROWN_BYTES))
+            if self._skew(report) >= _EVEN and fitting:
+                report = self._run(self._dims | {dim: fitting[0]}, self._sms) or report
+            if self._skew(report) < 0.9 * self._skew(self._report):
+                return min(most, report, key=self._skew)
+        return most
+
+    def _skew(self, report: wire.Report) -> float:
+        """The busiest rank's bytes, out or in, over the mean."""
+        moved = np.array(self._traffic(report).link_bytes)
+        return float(max(moved.sum(0).max(), moved.sum(1).max(), 1) / max(moved.sum() / len(moved), 1))
+
+    def _sizes(self, dim: str, most_bytes: float = math.inf) -> list[int]:
+        """Those above the miniature's, the largest first."""
+        sizes = sorted({rung[dim] for rung in self._ladder.rungs if rung[dim] > self._dims[dim]}, reverse=True)
+        return [size for size in sizes if self._ladder.bytes(self._dims | {dim: size}) <= most_bytes]
+
     def _may_surprise(self, dim: str, baseline: "_Counter") -> bool:
         """Tiles read a peer again only once a row has several, and a way for small sizes may end at any size."""
         if any(task.tensor_flops for task in self._report.tasks):
@@ -205,14 +230,13 @@ class _Counter:
 
     def _growth(self, dim: str, base: np.ndarray, *, thorough: bool) -> np.ndarray:
         """If the dimension cannot reach its full size, traffic goes on growing with the power that it has shown."""
-        ladder, full, start = self._ladder, self._ladder.top[dim], self._dims[dim]
+        full, start = self._ladder.top[dim], self._dims[dim]
         times = math.inf if thorough else max(_AIM_SECONDS * 1e9 / max(self._report.work / 2, 1), 2)
-        sizes = sorted({rung[dim] for rung in ladder.rungs if rung[dim] > start}, reverse=True)
-        fitting = [n for n in sizes if ladder.bytes(self._dims | {dim: n}) <= min(times * self.bytes, _GROWN_BYTES)]
+        sizes, fitting = self._sizes(dim), self._sizes(dim, min(times * self.bytes, _GROWN_BYTES))
         for size in fitting[:6:2] or sizes[-1:]:
             if not (report := self._run(self._dims | {dim: size}, self._sms)):
                 continue
-            grown = self._totals(report)
+            self._grown[dim], grown = report, self._totals(report)
             if grown[0] > self._totals(self._run(self._largest, self._sms) or report)[0]:
                 self._largest = self._dims | {dim: size}
             power = np.log(factor := _ratio(grown, base)) / math.log(size / start)

@@ -144,6 +144,12 @@ def test_traffic_is_counted_where_the_timed_shapes_own_kernels_run(start):
     assert profile.link_bytes == profile.baseline.link_bytes == ((0, 4 << 17), (4 << 17, 0))
 
 
+def test_traffic_is_spread_as_at_the_timed_shape_though_a_miniature_has_one_owner(start, flaws):
+    job, evaluator, hardware = start("owners")
+    (_, there), (back, _) = counting.completed(evaluator.profile(None, None)[0], job, hardware, flaws.source).link_bytes
+    assert (there, back) == pytest.approx((6 << 17, 6 << 17), rel=0.01)
+
+
 @pytest.mark.parametrize("link", ["none", "auto"])
 def test_the_simulator_models_its_own_links_and_projects_only_to_one_that_is_named(flaws, link):
     assert flaws.verdict("sent_twice", judge=JudgeSettings(link=link)).projection is None
