@@ -43,6 +43,7 @@ UNLESS_DRY(ncclAllGather, MOVING, from, to, count, type, comm, stream)
 UNLESS_DRY(ncclAlltoAll, MOVING, from, to, count, type, comm, stream)
 UNLESS_DRY(ncclAllReduce, REDUCING, from, to, count, type, op, comm, stream)
 UNLESS_DRY(ncclReduceScatter, REDUCING, from, to, count, type, op, comm, stream)
+UNLESS_DRY(ncclBroadcast, (const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream), from, to, count, type, root, comm, stream)
 UNLESS_DRY(ncclSend, (const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream), from, count, type, peer, comm, stream)
 UNLESS_DRY(ncclRecv, (void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream), to, count, type, peer, comm, stream)
 
@@ -92,9 +93,12 @@ template <class Action> void with_type(const std::string& type, Action action) {
   if (type == "bfloat16") action(__nv_bfloat16());
   else if (type == "float16") action(__half());
   else if (type == "float32") action(float());
+  else if (type == "float64") action(double());
   else if (type == "int64") action(int64_t());
   else if (type == "int32") action(int32_t());
+  else if (type == "int16") action(int16_t());
   else if (type == "int8") action(int8_t());
+  else if (type == "uint8" || type == "bool") action(uint8_t());
   else action(__nv_fp8_e4m3());
 }
 

@@ -35,6 +35,7 @@ class Functor:
     pattern: str  # equal for functors that differ only in their fields' names
     needs: frozenset[Size]  # `multiples`, as sizes
     fetched: int  # the bytes that one call of an element-wise functor loads
+    keeps_rows: bool  # in registers, from one pass to the next
 
     def launch(self, body: str) -> str:
         """The statement that runs it as a kernel of its own. `body` makes the struct."""
@@ -47,7 +48,7 @@ class Form:
 
     lanes: int | None = None
     split: bool = False  # unless it takes a Row, `fetch` makes the loads and `at` takes what that returns
-    quick: bool = False  # it divides and takes exp approximately, where that cannot show
+    quick: bool = False  # it uses loops_quick.cuh, approximately where that cannot show, and keeps rows in registers
     given: str = ""  # a buffer that is not loaded: `at` takes its elements last, as `values`
     returned: str = ""  # a buffer that is not stored: its elements replace `values`
     values: str = ""  # their dtype
@@ -64,11 +65,12 @@ class _Block:
     sums: list[tuple[str, str, str]] = field(default_factory=list)  # variable, reduction, value
     stores: list[dict[str, object]] = field(default_factory=list)
     fetched: int = 0  # the bytes of `packs`
+    arrays: dict[str, str] = field(default_factory=dict)  # for each pack, the first of any pass that has its address
 
 
 def batch_for(fetched: int) -> int:
     """How many calls that each load so many bytes a thread should have in flight."""
-    return max(min(BYTES_IN_FLIGHT // max(fetched, 1), 4), 1)
+    return 4 if fetched <= 32 else 2 if fetched <= 80 else 1
 
 
 def functor(
@@ -177,13 +179,14 @@ class _Writer:
         members = TEMPLATES.get_template("functor.cuh.j2").render(
             pointers=[(self._pointer_type(name), self.pointers[name]) for name in used],
             split=self.form.split and not self.together,
+            load="fetched" if self.form.quick else "load",
             values=self.form.values and c_type(self.form.values),
             fields=self.fields.values(),
             axes=[f"i{axis}" for axis in range(len(self.outer))],
             together=self.together,
             column=f"i{len(self.outer)}",
             columns=columns,
-            passes=[each | {"batch": self._batch(each["block"])} for each in passes],
+            passes=self._batched(passes),
             last=last,
         )
         own = [self.pointers[name] for name in used] + [name for _, name in self.fields.values()]
@@ -199,11 +202,21 @@ class _Writer:
             pattern=re.sub(r"\w+", lambda word: f"@{own.index(word[0])}" if word[0] in own else word[0], members),
             needs=frozenset(self.lanes.multiples if self.lanes.count > 1 else ()),
             fetched=last.fetched if last else 0,
+            keeps_rows=any(name != first for each in passes for name, first in each["block"].arrays.items()),
         )
 
-    def _batch(self, block: _Block) -> int:
-        """How many turns along a row load together. A fused kernel has too few threads for one load each."""
-        return batch_for(block.fetched) if self.form.split and self.together and block.packs and not block.once else 1
+    def _batched(self, passes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Several turns along a row load together, since a fused kernel has too few threads for one load each.
+
+        Passes that load the same share an array, which holds all of a row that takes one batch.
+        """
+        blocks = [each["block"] for each in passes if self.form.quick and self.together]
+        blocks = [block for block in blocks if block.packs and not block.once]
+        batch = min((batch_for(block.fetched) for block in blocks), default=0)
+        arrays: dict[tuple[str, str], str] = {}
+        for block in blocks:
+            block.arrays = {name: arrays.setdefault((at, mask), name) for _, name, at, mask in block.packs}
+        return [each | {"batch": batch if each["block"].arrays else 0} for each in passes]
 
     def _pointer_type(self, buffer: str) -> str:
         plain = f"{'const ' * (buffer not in self.loop.writes)}{c_type(self.buffers[buffer].dtype)}*"
@@ -306,6 +319,8 @@ class _Writer:
             case "load":
                 element = f"{self.pointers[term.buffer]}[{_bare(texts[0])}]"
                 return f"({' && '.join(texts[1:])} ? {element} : {kind}())" if term.masks else element
+            case "cast" if self.form.quick and term.dtype == "float32" and (text := self._widened(at, known)):
+                return text
             case "cast":
                 inner = (
                     re.sub(r"^int64_t(\(.*\))$", r"\1", args[0]) if self.terms[term.args[0]].op == "size" else args[0]
@@ -328,6 +343,14 @@ class _Writer:
             case op:
                 value = f"{op}({', '.join(map(_bare, args))})"
         return value if ITEM_SIZES[term.dtype] >= 4 else f"{kind}({_bare(value)})"  # C computes small types as int
+
+    def _widened(self, at: int, known: Mapping[int, str]) -> str:
+        """A cast to float32 in its quick form, if it has one."""
+        source, text = self.terms[arg := self.terms[at].args[0]], known[arg]
+        if source.op == "load" and source.dtype in ("bfloat16", "int8") and text.endswith("[l]"):
+            return f"widened({text.removesuffix('[l]')}, l)"
+        is_rounding = source.op == "cast" and self.terms[source.args[0]].dtype == "float32"
+        return f"rounded{text.removeprefix('bf16')}" if is_rounding and text.startswith("bf16(") else ""
 
     def _constant(self, text: str, dtype: str) -> str:
         if text.lstrip("-") in ("inf", "nan"):

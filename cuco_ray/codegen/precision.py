@@ -1,8 +1,8 @@
-"""Which of a loop's terms may be a few bits off, so that a fused kernel can use the GPU's quick division and exp."""
+"""Which of a loop's terms may be a few bits off, so that a fused kernel can use the GPU's quick forms."""
 
 from cuco_ray.model.graph import Loop
 
-QUICK = {"div": "__fdividef", "exp": "__expf"}
+QUICK = {"div": "__fdividef", "exp": "quick_exp", "tanh": "quick_tanh"}
 _SMOOTH = {"add", "sub", "mul", "div", "neg", "abs", "exp", "tanh", "erf", "sqrt", "rsqrt", "log"}
 _SMOOTH |= {"maximum", "minimum", "where", "cast", "reduce"}
 _HALVES = ("bfloat16", "float16")

@@ -69,6 +69,13 @@ template <class T> class Mailbox {
   Mailbox(Context& ctx, size_t capacity)
       : capacity_(capacity), cells_(Buffer<Pair>::scratch(ctx, 2 * ctx.ranks * pairs * capacity)) {}
 
+  // Optional, from all of a group: it makes the one wait of send() for all peers at once, which is sooner.
+  template <class D, class Group> __device__ __forceinline__ static void await(Round<D>& round, Group group, Ranks peers) {
+    peers = round.involved(peers);
+    round.link().poll(group, peers.without(round.nearly_ready_), "open() of the round before", Round<D>::ready_slot, round.number - 1);
+    round.nearly_ready_ = round.nearly_ready_ | peers;
+  }
+
   // From any thread on its own; each index at most once per peer and round. It waits only for a peer two rounds behind.
   template <class D> __device__ __forceinline__ void send(Round<D>& round, Ranks peers, size_t index, T value) const {
     static_assert(D::backend == Backend::lsa, "a Mailbox needs the lsa backend");

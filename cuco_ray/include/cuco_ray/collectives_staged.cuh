@@ -32,8 +32,10 @@ __global__ void __launch_bounds__(max_threads) post(Channel<D> channel, Route ro
   const auto mine = [&](int peer, size_t at) {
     return in.hooked(peer * route.send_stride + at, in.fetch(peer * route.send_stride + at, route.bytes - at));
   };
+  for (int peer : route.send_stride ? route.to : Ranks(rank))
+    if (first < route.bytes && !route.to.empty()) prefetch_l2(in.data + peer * route.send_stride + first);
+  Mailbox<uint4>::await(round, ncclCoopCta(), route.to);
   for (size_t at = first; at < route.bytes && !route.to.empty(); at += step) {
-    for (int peer : route.send_stride ? route.to : Ranks()) prefetch_l2(in.data + peer * route.send_stride + at);
     if (route.send_stride == 0) mailbox.send(round, route.to.without(rank), at / 16, mine(rank, at));
     else
       for (int peer : route.to.without(rank)) mailbox.send(round, peer, at / 16, mine(peer, at));
@@ -41,14 +43,12 @@ __global__ void __launch_bounds__(max_threads) post(Channel<D> channel, Route ro
   round.leave(ncclCoopCta());
 
   for (size_t at = first; at < route.bytes && !route.from.empty(); at += step) {
-    const auto letter = [&](int sender) { return sender == rank ? mine(sender, at) : mailbox.receive(round, sender, at / 16); };
-    if constexpr (Reduce) {
-      Total<T, 16 / sizeof(T)> total{};
-      for (int sender : route.from) total.add(route.op, sender, bits_as<Pack<T, 16 / sizeof(T)>>(letter(sender)));
-      out.write(at, route.bytes - at, bits_as<uint4>(total.result(route.op, channel.ranks)));
-    } else {
-      for (int sender : route.from) out.write(sender * route.recv_stride + at, route.bytes - at, letter(sender));
-    }
+    Total<T, 16 / sizeof(T)> total{};
+    mailbox.receive_each(round, route.from, at / 16, route.from.has(rank) ? mine(rank, at) : uint4(), [&](int sender, uint4 letter) {
+      if constexpr (Reduce) total.add(route.op, sender, bits_as<Pack<T, 16 / sizeof(T)>>(letter));
+      else out.write(sender * route.recv_stride + at, route.bytes - at, letter);
+    });
+    if constexpr (Reduce) out.write(at, route.bytes - at, bits_as<uint4>(total.result(route.op, channel.ranks)));
   }
 }
 

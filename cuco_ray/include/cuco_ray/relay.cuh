@@ -48,6 +48,8 @@
 
 namespace cuco_ray::loops {
 
+using cuco_ray::detail::follow_stream;
+
 struct RelayShape {
   int64_t units, bytes;  // the most units that a step has, and what a block touches for each
   int grain = 1;         // a piece is a multiple of so many units
@@ -55,10 +57,9 @@ struct RelayShape {
 
 // The same on every rank.
 struct RelayTuning {
-  int threads = 256;    // of a block: a power of two from 32
-  int resident = 768;   // threads on an SM
-  int piece_kib = 192;  // what a block touches for a piece. Small ones wait more, and large ones do not stay in L2
-  bool prefetch = true;
+  int threads = 128;    // of a block: a power of two from 32. Many small blocks hide each other's waits
+  int resident = 1024;  // threads on an SM
+  int piece_kib = 128;  // what a block touches for a piece. Small ones wait more, and large ones do not stay in L2
 };
 
 // A functor of loops.cuh with its extents. An element-wise one has `fetch` for its loads, whose result `at` takes last.
@@ -68,7 +69,33 @@ template <class Body, int Axes, bool ByShare = false> struct Pass {
   uint32_t width, columns;  // `width` counts the indices of one unit
 };
 
+namespace detail {
+
+// The indices of one call of a functor.
+template <int Axes> struct Place {
+  int of[Axes];
+
+  __device__ __forceinline__ Place right(int columns) const {
+    Place moved = *this;
+    return moved.of[Axes - 1] += columns, moved;
+  }
+  template <class Action> __device__ __forceinline__ auto call(Action action) const {
+    return [&]<int... Axis>(std::integer_sequence<int, Axis...>) { return action(of[Axis]...); }(std::make_integer_sequence<int, Axes>());
+  }
+};
+
+}  // namespace detail
+
 template <class D> class Piece;
+
+// Asks for a small input in L2, ahead of the stages that would each wait for memory in turn. Every thread calls it.
+// All of it counts as one unit.
+template <class T> __device__ __forceinline__ void prefetch(const Whole<T>& array) {
+  const char* bytes = reinterpret_cast<const char*>(array.memory.data);
+  const int size = min(array.width, 1 << 20) * int(sizeof(T));
+#pragma unroll 1
+  for (int at = 128 * (threadIdx.x * gridDim.x + blockIdx.x); at < size; at += 128 * blockDim.x * gridDim.x) prefetch_l2(bytes + at);
+}
 
 // A member of the Kernel, passed to kernels by value. All ranks need the same ctx.sms.
 template <class D> class Relay {
@@ -126,7 +153,7 @@ template <class D> class Relay {
   // Calls work(Piece&) for each of the block's pieces. With `meet_first` the peers' earlier kernels have ended by then,
   // and with `meet_last` the peers have finished reading here when the kernel ends.
   template <class Work> __device__ __forceinline__ void run(Work work, bool meet_first = false, bool meet_last = false) const {
-    cuco_ray::detail::follow_stream();
+    follow_stream();
     Piece<D> piece(*this);
     if (meet_first) piece.meet();
     for (piece.number = blockIdx.x; int64_t(piece.number) * each_ < units_; piece.number += gridDim.x, piece.turn_ ^= 1) {
@@ -149,6 +176,8 @@ template <class D> class Relay {
 
 // The whole block makes each call. Only meet() synchronises it.
 template <class D> class Piece {
+  template <int Axes> using Place = detail::Place<Axes>;
+
  public:
   const int rank, ranks;
   int number = 0, first = 0, units = 0;
@@ -173,40 +202,47 @@ template <class D> class Piece {
     link.poll(ncclCoopCta(), others, "the same piece of a relay", 2 * blockIdx.x, meetings_);
   }
 
-  // Asks for the piece's part of an array in L2, so that memory stays busy while the block waits for its peers.
-  template <class T> __device__ __forceinline__ void prefetch(const Whole<T>& array) const {
-    constexpr int chunk = 4096;
-    if (!relay_.tuning_.prefetch || threadIdx.x % 32) return;
-    const Span<T> span = (*this)[array];
-    for (int share = 0; share < span.shares; ++share) {
-      const char* begin = reinterpret_cast<const char*>(span.at(share));
-      const int skipped = -reinterpret_cast<uintptr_t>(begin) % 16, bytes = (int(span.count * sizeof(T)) - skipped) / 16 * 16;
-      for (int at = threadIdx.x / 32 * chunk; at < bytes; at += blockDim.x / 32 * chunk) prefetch_l2(begin + skipped + at, min(chunk, bytes - at));
-    }
-  }
-
   // Runs an element-wise functor, with the loads of Batch calls in flight. bind(Body&, share) may redirect its pointers.
-  template <int Lanes, int Batch, class Body, int Axes, bool ByShare, class Bind = Unbound>
+  // Along suits a last axis that is a multiple of 32 * Lanes * Batch: a batch then shares the work on the other indices.
+  template <int Lanes, int Batch, bool Along = false, class Body, int Axes, bool ByShare, class Bind = Unbound>
   __device__ __forceinline__ void each(const Pass<Body, Axes, ByShare>& pass, Bind bind = {}) const {
     for_shares<ByShare>(ranks, [&](int share, Crew crew) {
       Body body = pass.body;
       bind(body, share);
-      const auto fetch = [&](auto... index) { return body.template fetch<Lanes>(index...); };
-      for_batches<Batch>(crew, units * pass.width / Lanes, [&](int i) { return visit(pass, share, i * Lanes, fetch); },
-                         [&](int i, const auto& loaded) {
-                           visit(pass, share, i * Lanes, [&](auto... index) { body.template at<Lanes>(index..., loaded); });
-                         });
+      const int count = units * pass.width / Lanes;
+      const auto fetch = [&](const Place<Axes>& place) { return place.call([&](auto... index) { return body.template fetch<Lanes>(index...); }); };
+      const auto use = [&](const Place<Axes>& place, const auto& loaded) { place.call([&](auto... index) { body.template at<Lanes>(index..., loaded); }); };
+      if constexpr (!Along || Lanes == 1) {
+        for_batches<Batch>(crew, count, [&](int i) { return fetch(place_of(pass, share, i * Lanes)); },
+                           [&](int i, const auto& loaded) { use(place_of(pass, share, i * Lanes), loaded); });
+      } else {
+#pragma unroll 1
+        for (int i = crew.thread / 32 * 32 * Batch + crew.thread % 32; i < count; i += crew.threads * Batch) {
+          Place<Axes> place = place_of(pass, share, i * Lanes);
+          if (i + 32 * (Batch - 1) < count && place.right(32 * Lanes * (Batch - 1)).of[Axes - 1] < int(pass.extents[Axes - 1].value)) {
+            decltype(fetch(place)) loaded[Batch];
+#pragma unroll
+            for (int turn = 0; turn < Batch; ++turn) loaded[turn] = fetch(place.right(32 * Lanes * turn));
+#pragma unroll
+            for (int turn = 0; turn < Batch; ++turn) use(place.right(32 * Lanes * turn), loaded[turn]);
+            continue;
+          }
+#pragma unroll 1
+          for (int j = i; j < min(i + 32 * Batch, count); j += 32) place = place_of(pass, share, j * Lanes), use(place, fetch(place));
+        }
+      }
     });
   }
 
   // Runs a row-wise functor. Part of a warp takes a row, or the whole block if the rows are long or few.
-  template <int Lanes, class Body, int Axes, bool ByShare, class Bind = Unbound>
+  // One that reads a row Again gets more threads, so that their registers may hold it.
+  template <int Lanes, bool Again = false, class Body, int Axes, bool ByShare, class Bind = Unbound>
   __device__ __forceinline__ void each_row(const Pass<Body, Axes, ByShare>& pass, Bind bind = {}) const {
     const int each = units * pass.width, count = (ByShare ? ranks : 1) * each;
     int shift = 0;
     while (shift < 5 && (2 * Lanes << shift) < pass.columns) ++shift;
     const unsigned turns = pass.columns / (Lanes * blockDim.x);  // of the whole block along one row
-    if (turns >= 4 || (turns >= 2 && 64 * count <= blockDim.x) || (count == 1 && pass.columns > 64 * Lanes)) shift = __ffs(blockDim.x) - 1;
+    if (turns >= 4 || (turns >= 2 && (Again || 64 * count <= blockDim.x)) || (count == 1 && pass.columns > 64 * Lanes)) shift = __ffs(blockDim.x) - 1;
 #pragma unroll 1
     for (int top = 0; top < count; top += blockDim.x >> shift) {
       const int i = top + (threadIdx.x >> shift);
@@ -214,7 +250,7 @@ template <class D> class Piece {
       const int turn = ByShare && row.exists ? i / each : 0, share = ByShare ? share_at(turn, ranks) : 0;
       Body body = pass.body;
       bind(body, share);
-      visit(pass, share, row.exists ? i - turn * each : 0, [&](auto... index) { body.template at<Lanes>(row, index...); });
+      place_of(pass, share, row.exists ? i - turn * each : 0).call([&](auto... index) { body.template at<Lanes>(row, index...); });
     }
   }
 
@@ -282,21 +318,16 @@ template <class D> class Piece {
     }
   }
 
-  // Calls action(index...) for the i-th index of the piece's part of that share.
-  template <class Body, int Axes, bool ByShare, class Action>
-  __device__ __forceinline__ auto visit(const Pass<Body, Axes, ByShare>& pass, int share, uint32_t i, Action action) const {
-    uint32_t index[Axes] = {(share * relay_.units_ + first) * pass.width + i};
+  // The i-th of the piece's part of that share.
+  template <class Body, int Axes, bool ByShare>
+  __device__ __forceinline__ Place<Axes> place_of(const Pass<Body, Axes, ByShare>& pass, int share, uint32_t i) const {
+    Place<Axes> place = {int((share * relay_.units_ + first) * pass.width + i)};
 #pragma unroll
     for (int axis = Axes - 1; axis > 0; --axis) {
-      const uint32_t outer = pass.extents[axis].into(index[0]);
-      index[axis] = index[0] - outer * pass.extents[axis].value, index[0] = outer;
+      const uint32_t outer = pass.extents[axis].into(place.of[0]);
+      place.of[axis] = place.of[0] - outer * pass.extents[axis].value, place.of[0] = outer;
     }
-    return spread(action, index, std::make_integer_sequence<int, Axes>());
-  }
-
-  template <class Action, int... Axis>
-  __device__ __forceinline__ static auto spread(Action& action, const uint32_t* index, std::integer_sequence<int, Axis...>) {
-    return action(int(index[Axis])...);
+    return place;
   }
 };
 

@@ -1,8 +1,7 @@
 // A small collective within a piece of relay.cuh, through the mailbox: one trip, and no fence or meet().
 //
 //   const Mail<float> mail(ctx, shape, width);                  // a member
-//   auto round = channel.begin();                               // in the kernel, after follow_stream()
-//   round.leave(ncclCoopCta());
+//   auto round = open_mail(channel);                            // at the top of the kernel
 //   mail.post(round, piece, piece[sums], channel.all());        // in each piece
 //   mail.reduce(round, piece, piece[totals], piece[sums], ncclSum);
 #pragma once
@@ -11,7 +10,14 @@
 
 namespace cuco_ray::loops {
 
-using cuco_ray::detail::follow_stream;
+// A whole round of the channel, for all of a kernel's mail.
+template <class D> __device__ __forceinline__ Round<D> open_mail(const Channel<D>& channel) {
+  follow_stream();
+  auto round = channel.begin();
+  round.leave(ncclCoopCta());
+  Mailbox<uint64_t>::await(round, ncclCoopCta(), channel.all());
+  return round;
+}
 
 // Serves one collective of a kernel. A thread posts and collects the same elements, so `to` may be `from`.
 template <class T> class Mail {

@@ -1,7 +1,7 @@
 // Where a functor's elements lie when they are spread over the ranks, for relay.cuh and gemm_loops.cuh.
 #pragma once
 #include <cuco_ray/channel_memory.cuh>
-#include <cuco_ray/loops.cuh>
+#include <cuco_ray/loops_quick.cuh>
 
 namespace cuco_ray::loops {
 

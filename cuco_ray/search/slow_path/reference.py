@@ -43,7 +43,7 @@ PARTS = (  # the most useful first, since a short context drops the last
     Part("gemm_sum", (), _if_baseline_has(_PRODUCT, "all_?reduce|reduce_?scatter")),
     Part("attention", (), _if_baseline_has(r"attention\.cuh")),
     Part("channel_mailbox", (), lambda _, hardware: hardware.lsa_team_size >= hardware.ranks),
-    Part("relay", ("relay_spans", "relay_mail"), _if_baseline_has(r"loops\.cuh")),
+    Part("relay", ("relay_spans", "relay_mail", "loops_quick"), _if_baseline_has(r"loops\.cuh")),
     Part("gemm_loops", (), _if_baseline_has(r"loops_product\.cuh")),
     Part("collectives"),
     Part("multimem", (), lambda _, hardware: hardware.multimem and "multimem" not in hardware.left_out),

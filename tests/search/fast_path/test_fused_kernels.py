@@ -51,6 +51,16 @@ def test_a_batch_that_is_gathered_and_scattered_along_its_sequence():
     assert failures(job, sources_of(job)[:1]) == []
 
 
+@pytest.mark.sweep
+def test_a_product_with_no_collective_takes_the_work_that_follows_it():
+    pytest.importorskip("torch")
+    job = api.make_job(HERE / "two_layers.py", config.load(None), backend="sim", ranks=2)
+    source = sources_of(job)[0]
+    assert source.count("gemm.launch(multiply_and_finish") == 2
+    assert "Activation::swiglu" in source and "quick_tanh" in source
+    assert failures(job, [source]) == []
+
+
 def test_transform_writes_a_verified_fused_kernel_of_a_pytorch_step(tmp_path):
     pytest.importorskip("torch")
     settings = {"sim": {"probe_seconds": 1}, "judge": {"long_run_steps": 16}}

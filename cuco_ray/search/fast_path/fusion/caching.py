@@ -1,15 +1,17 @@
 """What of a chain stays in L2 while a block works on a piece, and what only passes through."""
 
-from cuco_ray.codegen.domain import ONE, ZERO, count
+from collections import Counter
+
+from cuco_ray.codegen.domain import ZERO, count
 from cuco_ray.model.dtypes import ITEM_SIZES
 from cuco_ray.model.size import Size
 from cuco_ray.search.fast_path.fusion import indexing
 from cuco_ray.search.fast_path.fusion.chain import Chain
-from cuco_ray.search.fast_path.fusion.step import RANKS
 
-PIECE_KIB = (64, 96, 128, 192, 256, 384, 512)
-_KEPT_KIB = 100  # by each of an H100's some 300 blocks, so that a third of its L2 is left
+PIECE_KIB = (32, 48, 64, 96, 128, 192, 256, 384, 512)
+_KEPT_KIB = 40  # by each of an H100's some 800 blocks, so that a third of its L2 is left
 _STREAMING_BYTES = 8 << 20  # a chain that touches less fits in L2 whole
+_PREFETCHED_BYTES = 1 << 20
 
 
 def footprint(chain: Chain) -> Size:
@@ -24,36 +26,41 @@ def footprint(chain: Chain) -> Size:
     return sum((size * ITEM_SIZES[step.buffers[name].dtype] for name, size in touched.items()), ZERO)
 
 
-def piece_kib(chain: Chain, kept: int) -> int:
-    """The largest piece whose part of those `kept` bytes stays in L2."""
-    touched = chain.step.domain.typical(footprint(chain))
+def is_small(chain: Chain) -> bool:
+    return chain.step.domain.typical(footprint(chain)) < _STREAMING_BYTES
+
+
+def piece_kib(chain: Chain, cells: int) -> int:
+    """The largest piece whose part of the bytes in `cells`, and of what several loops read, stays in L2."""
+    step = chain.step
+    readers = Counter(name for at in chain.members for name in step.reads[at])
+    kept = cells + sum(_bytes(chain, name) for name in _inputs(chain) if readers[name] > 1)
+    touched = step.domain.typical(footprint(chain))
     return max((kib for kib in PIECE_KIB if kib * kept <= _KEPT_KIB * touched), default=PIECE_KIB[0])
 
 
-def prefetched(chain: Chain) -> dict[str, bool]:
-    """The buffers that come from memory, of which each piece loads one stretch of each share; True if several."""
-    step, domain, found, written = chain.step, chain.step.domain, {}, set[str]()
+def prefetched(chain: Chain) -> list[str]:
+    """The inputs of a chain that waits for memory's latency. A prefetch only costs one that waits for its bandwidth."""
+    return [name for name in _inputs(chain) if _bytes(chain, name) <= _PREFETCHED_BYTES] if is_small(chain) else []
+
+
+def _inputs(chain: Chain) -> list[str]:
+    found, written = dict[str, None](), set[str]()
     for at in chain.nodes:
-        member = chain.members.get(at)
-        for name in sorted(step.reads[at] - written) if member else ():
-            assert member
-            elements, shares = step.elements(name), RANKS if member.by_share else ONE
-            parts = [indexing.grains(member.loop, domain, i, elements) for i in indexing.loads(member.loop, name)]
-            if (
-                domain.equal(elements, count(indexing.sizes(member.loop.extents)))
-                and domain.typical(elements / shares / chain.units) * 4 > chain.widest
-                and any(domain.quotient(each, shares * chain.units) for each in parts)
-            ):
-                found[name] = member.by_share
-        written |= step.writes[at]
-    return found
+        found |= dict.fromkeys(sorted(chain.step.reads[at] - written))
+        written |= chain.step.writes[at]
+    return list(found)
+
+
+def _bytes(chain: Chain, buffer: str) -> int:
+    return chain.step.domain.typical(chain.step.elements(buffer)) * ITEM_SIZES[chain.step.buffers[buffer].dtype]
 
 
 def streams(chain: Chain, at: int, buffer: str) -> bool:
     """Whether that node uses each element of the buffer once, and is the last of a large chain to use it."""
     step, typical = chain.step, chain.step.domain.typical
     used_again = any(buffer in step.reads[later] | step.writes[later] for later in chain.nodes if later > at)
-    if used_again or typical(footprint(chain)) < _STREAMING_BYTES:
+    if used_again or is_small(chain):
         return False
     if at not in chain.members:
         return True

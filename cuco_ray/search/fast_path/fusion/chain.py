@@ -44,15 +44,20 @@ class Chain:
         return size <= MAIL_BYTES or (size <= _ROW_MAIL_BYTES * typical(self.units) and not self.is_flat)
 
     @property
-    def widest(self) -> int:
-        """The most elements that a node has in one share of a unit."""
+    def largest(self) -> int:
+        """The most elements that a node has in one share."""
         typical = self.step.domain.typical
         found = [typical(move.count) for move in self.moves.values()]
         found += [
             typical(count(indexing.sizes(each.loop.extents))) // (typical(RANKS) if each.by_share else 1)
             for each in self.members.values()
         ]
-        return max(found) // max(typical(self.units), 1)
+        return max(found)
+
+    @property
+    def widest(self) -> int:
+        """The same of a unit."""
+        return self.largest // max(self.step.domain.typical(self.units), 1)
 
     @property
     def is_flat(self) -> bool:

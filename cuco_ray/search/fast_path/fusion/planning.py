@@ -1,5 +1,6 @@
 """Which rules fit a workload, and the kernels that they make of it."""
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -191,6 +192,10 @@ def claim(step: Step, rules: Sequence[Rule]) -> list[Finding]:
                 step.fusions += filter(None, [rule.match(step, at)])
             except Misfit as misfit:
                 reasons[at][rule.NAME] = str(misfit)
+    for at, node in enumerate(step.nodes) if alike and tuple(rules) == ON_PRODUCTS + ON_LOOPS else ():
+        if isinstance(node, graph.Product) and step.is_free(at):
+            with contextlib.suppress(Misfit):
+                step.fusions += filter(None, [on_the_way.after_product(step, at)])
 
     findings = []
     for at, node in exchanges.items():

@@ -17,7 +17,7 @@ from cuco_ray.search.fast_path.fusion.scope import Scope
 from cuco_ray.search.fast_path.fusion.step import RANKS, Fusion, Move
 
 _FLAT_GRAIN = 64  # so that pieces start on a cache line
-_MANY_TERMS = 96  # with more, a functor needs more than the 80 registers that 768 threads leave it
+_MANY_TERMS = 96  # with more, a functor needs more than the 64 registers that 1024 threads leave it
 
 
 @dataclass(eq=False)
@@ -108,10 +108,8 @@ class _Writer:
         scope.include("relay_mail.cuh" if self.mails else "relay.cuh")
         prefetched, stages = self._prefetched(), self._in_order()
         footprint = caching.footprint(chain)
-        kept = sum(
-            array.bytes * array.sets for array in self.arrays.values() if array in prefetched or not array.memory
-        )
-        piece_kib = caching.piece_kib(chain, kept)
+        cells = sum(array.bytes * array.sets for array in self.arrays.values() if not array.memory)
+        piece_kib = caching.piece_kib(chain, cells)
         scope.agree(chain.units, footprint, piece_kib, chain.is_flat, meet_last)
         scope.agree(*((a.type, a.width, a.shares, a.sets) for a in self.arrays.values() if not a.memory))
         scope.agree(*((mail["type"], mail["width"]) for mail in self.mails))
@@ -121,12 +119,11 @@ class _Writer:
             units=scope.host(chain.units),
             bytes=scope.host(footprint),
             grain=_FLAT_GRAIN if chain.is_flat else 1,
-            threads=scope.knob("threads", 512 if few else 256, (128, 256, 512, 1024)),
-            resident=scope.knob("resident", 512 if heavy or few else 768, (512, 768, 1024, 2048), "threads on an SM"),
+            threads=scope.knob("threads", 512 if few else 128, (64, 128, 256, 512, 1024)),
+            resident=scope.knob("resident", 512 if heavy or few else 1024, (512, 768, 1024, 1280), "threads on an SM"),
             piece_kib=scope.knob("piece_kib", piece_kib, caching.PIECE_KIB, "what a block touches for a piece"),
-            prefetch=scope.knob("prefetch", 1, (0, 1)) if prefetched else "false",
             prefetched=prefetched,
-            arrays=list(self.arrays.values()),
+            arrays=[*self.arrays.values(), *prefetched],
             passes=self.passes,
             mails=self.mails,
             peers=self.peers,
@@ -240,7 +237,8 @@ class _Writer:
             lanes = min(lanes, 4)  # or it runs out of registers
         if not usual.columns and step.domain.typical(whole_vectors) % lanes:
             lanes = 1
-        if any("cdiv" in str(size) for size in usual.needs):
+        is_minor = 8 * step.domain.typical(count(indexing.sizes(loop.extents))) < self.chain.largest
+        if is_minor and any("cdiv" in str(size) for size in usual.needs):
             lanes = 1  # a few partial sums, whose number must not keep the other loops from their vectors
         types = {
             name: f"StreamingIf<{knob}, {'const ' * (name not in loop.writes)}{c_type(step.buffers[name].dtype)}>"
@@ -255,10 +253,14 @@ class _Writer:
             self.multiples |= {size * (8 // made.lanes[0]) for size in needs if size.number is None}
         name = scope.names.new(f"pass{len(self.passes) + 1}")
         self.passes.append({"name": name, "called": called, "by_share": member.by_share})
+        batch = batch_for(made.fetched) if not loop.row_wise else 1
+        last, strip = step.domain.typical(Size.parse(loop.extents[-1])), 32 * made.lanes[0] * batch
+        along = batch > 1 and (last % strip == 0 or last >= 8 * strip) and not caching.is_small(self.chain)
         values = {
             "name": name,
             "called": called,
-            "batch": batch_for(made.fetched) if not loop.row_wise else 1,
+            "batch": batch,
+            "flag": made.keeps_rows or along,
             "bound": [(called.fields[buffer], span) for buffer, span in spans.items()],
         }
         reads, writes = ({spans[b].array.name if b in spans else b for b in each} for each in (loop.reads, loop.writes))
@@ -280,10 +282,11 @@ class _Writer:
         return found
 
     def _prefetched(self) -> list[_Array]:
+        """Each as one unit."""
         found = []
-        for name, in_shares in caching.prefetched(self.chain).items():
-            share = self.step.elements(name) / (RANKS if in_shares else ONE)
-            found.append(self._whole(graph.View(buffer=name, shape=(), strides=()), share, in_shares).array)
+        for buffer in caching.prefetched(self.chain):
+            kind, width = c_type(self.step.buffers[buffer].dtype), self.scope.host(self.step.elements(buffer))
+            found.append(_Array(self.scope.names.new(f"{buffer}_all"), kind, width, "1", 0, self.scope.pointer(buffer)))
         return found
 
     def _streams(self, at: int, buffer: str) -> str:

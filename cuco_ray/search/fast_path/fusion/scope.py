@@ -17,7 +17,8 @@ TEMPLATES = templating.environment(Path(__file__).parent / "templates")
 _OWN = """Sizes Part Gemm Summing Gather Swap Channel Buffer Striped Divisor Pass Cells Whole Mail Relay Piece Wide
 Loaded OnTile RelayShape run fits refresh gemm sum gather swap channel round relay shape loaded values staged striped
 mine counters divides piece share loop fused relay_pieces multiply_and_sum multiply_and_swap multiply_and_deal
-multiply_and_gather gather_and_multiply multiply_and_send Stream stream sends fetch Streaming StreamingIf"""
+multiply_and_gather gather_and_multiply multiply_and_send Stream stream sends fetch Streaming StreamingIf
+prefetch open_mail multiply_and_finish"""
 
 
 @dataclass(frozen=True)

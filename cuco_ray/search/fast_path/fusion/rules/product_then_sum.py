@@ -50,7 +50,7 @@ def match(step: Step, at: int) -> Fusion | None:
             loop = indexing.copying(step.domain, sums, move.recv.buffer, fed.dtype, [move.count], move.recv.offset)
             if reader is not None and isinstance(own := step.nodes[reader], graph.Loop):
                 loop = indexing.renamed(own, loaded={move.recv.buffer: sums})
-            after = scope.functor(loop, Form(types={sums: scope.striped(sums)}), {sums: "striped"})
+            after = scope.functor(loop, Form(quick=True, types={sums: scope.striped(sums)}), {sums: "striped"})
         return scope.render(
             "product_then_sum.cuh.j2",
             form=form,
