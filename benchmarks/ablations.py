@@ -1,18 +1,22 @@
 """The paper's ablations and our controls, at one budget over several seeds, with any source of replies.
 
-    python benchmarks/ablations.py gemm_allgather --llm http://localhost:8000/v1 --candidates 100 --seeds 5
+    python benchmarks/ablations.py gemm_allgather --llm http://localhost:8000/v1 --replies 24 --candidates 300
 
 Shipped seeds are off in every arm. Each figure is a winner's fresh measurement. Runs that are already in --out are
 resumed, so with `--llm dir:PATH` repeat the command after each round of replies until no run waits.
 """
 
 import argparse
+import shutil
 import statistics
 from pathlib import Path
+from typing import Any
 
 import cuco_ray
 from cuco_ray import config as configs
 from cuco_ray.actors.connection import connect
+from cuco_ray.api import OnProgress
+from cuco_ray.config import Config
 from cuco_ray.model.result import Result
 from cuco_ray.store import folder
 
@@ -20,6 +24,7 @@ ARMS = {
     "full": {},
     "no-fast-path": {"fast_path": False},
     "no-fusion": {"fusion": False},
+    "no-diagnoses": {"diagnoses": False},
     "exploit-only": {"schedule": {"explore_fraction": 0}},
     "one-island": {"islands": 1},
     "best-of-n": {"strategy": "best-of-n"},
@@ -27,12 +32,13 @@ ARMS = {
 }
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload")
     parser.add_argument("--llm", help="without it every arm tunes knobs, and best-of-n draws them at random")
     parser.add_argument("--model")
-    parser.add_argument("--candidates", type=int, default=60)
+    parser.add_argument("--replies", type=int, help="each arm's budget of model-written kernels")
+    parser.add_argument("--candidates", type=int, default=100, help="its budget of all kernels, knob trials included")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--out", type=Path, default=Path("runs/ablations"))
@@ -41,27 +47,66 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--config")
     parser.add_argument("--address")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
-def run(arm: str, seed: int, arguments: argparse.Namespace) -> Result:
-    out = arguments.out / f"{arm}-{seed}"
-    if out.exists():
-        with folder.read(out) as earlier:
-            result = earlier.result()
-        if result and (result.ended == "exhausted" or result.candidates >= arguments.candidates):
-            return result
-        return cuco_ray.resume(out, candidates=arguments.candidates, address=arguments.address)
+def flags_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("backend", "shape", "ranks", "address")}
 
+
+def starting_points(arguments: argparse.Namespace) -> Path:
+    """A run that has judged them and nothing else. Arms go on from copies of it, so all start alike."""
+    out = arguments.out / "start"
+    if not out.exists():
+        only = {"search": {"candidates": 1, "shipped_seeds": False}, "llm": {"url": (), "model": ()}}
+        config = configs.load(arguments.config, only, workload=arguments.workload)
+        cuco_ray.optimize(arguments.workload, out=out, config=config, **flags_of(arguments))
+    with folder.read(out) as earlier:
+        started = earlier.fact("started")
+    if not started:
+        cuco_ray.resume(out, address=arguments.address)
+    return out
+
+
+def config_of(arm: str, seed: int, arguments: argparse.Namespace) -> Config:
     llm = {"url": arguments.llm, "model": arguments.model}
     if arm == "knobs-only":
         llm = {"url": (), "model": ()}
     elif (arguments.llm or "").startswith("dir:"):  # or runs with the same prompt would share its reply
-        llm["url"] = f"{arguments.llm}/{out.name}"
-    search = {"candidates": arguments.candidates, "seed": seed, "shipped_seeds": False, **ARMS[arm]}
-    config = configs.load(arguments.config, {"search": search, "llm": llm})
-    flags = {name: getattr(arguments, name) for name in ("backend", "shape", "ranks", "address")}
-    return cuco_ray.optimize(arguments.workload, out=out, config=config, **flags)
+        llm["url"] = f"{arguments.llm}/{arm}-{seed}"
+    search = {"candidates": arguments.candidates, "replies": arguments.replies, "seed": seed, "shipped_seeds": False}
+    return configs.load(arguments.config, {"search": search | ARMS[arm], "llm": llm}, workload=arguments.workload)
+
+
+def standing(out: Path, config: Config) -> Result | None:
+    """A run's result, if a resume would add nothing to it."""
+    with folder.read(out) as earlier:
+        result, search = earlier.result(), config.search
+        if not result or result.ended in ("interrupted", "failed"):
+            return None
+        if result.ended == "mailbox":
+            answered = {int(path.name.partition("-")[0]) for path in Path(config.llm.target).glob("[0-9]*.reply.md")}
+            return None if any(plan.id in answered for plan in earlier.plans(pending=True)) else result
+        spent = result.candidates >= search.candidates or (search.replies and written(out) >= search.replies)
+        return result if spent or result.ended == "exhausted" else None
+
+
+def written(out: str | Path) -> int:
+    with folder.read(out) as earlier:
+        return sum(trial.candidate.origin == "llm" for trial in earlier.trials())
+
+
+def run(arm: str, seed: int, arguments: argparse.Namespace, on_progress: OnProgress = None) -> Result:
+    out, config = arguments.out / f"{arm}-{seed}", config_of(arm, seed, arguments)
+    if out.exists():
+        if result := standing(out, config):
+            return result.model_copy(update={"out": str(out)})  # the folder may have moved
+    elif config.search.fast_path and config.search.fusion:
+        shutil.copytree(starting_points(arguments), out)
+    else:
+        flags = flags_of(arguments)
+        return cuco_ray.optimize(arguments.workload, out=out, config=config, on_progress=on_progress, **flags)
+    return cuco_ray.resume(out, config=config, address=arguments.address, on_progress=on_progress)
 
 
 def row(arm: str, results: list[Result]) -> str:
@@ -72,6 +117,7 @@ def row(arm: str, results: list[Result]) -> str:
         f"{statistics.median(speedups):.3f}",
         f"{min(speedups):.3f} to {max(speedups):.3f}",
         f"{judged / len(results):.0f}",
+        f"{statistics.mean(written(result.out) for result in results):.0f}",
         f"{sum(result.accepted for result in results) / judged:.0%}",
         f"{statistics.mean(result.usage.prompt_tokens + result.usage.reply_tokens for result in results):,.0f}",
     )
@@ -89,8 +135,8 @@ def main() -> None:
     every = [result for arm in results.values() for result in arm]
     source = " ".join(filter(None, (arguments.llm, arguments.model))) or "none"
     print(f"{every[0].workload}, {every[0].topology}, {every[0].timing}. Replies: {source}.")
-    print(f"Seeds: {arguments.seeds}. Each run had at most {arguments.candidates} candidates.\n")
-    print("| arm | median speed-up | range | candidates | accepted | tokens |\n|---|---|---|---|---|---|")
+    print(f"Runs of each arm: {arguments.seeds}.\n")
+    print("| arm | median speed-up | range | candidates | replies | accepted | tokens |\n|---|---|---|---|---|---|---|")
     print("\n".join(row(arm, arm_results) for arm, arm_results in results.items()))
     if waiting := sum(result.ended == "mailbox" for result in every):
         print(f"\nNot final: {waiting} runs wait for replies. Answer their prompts and repeat the command.")

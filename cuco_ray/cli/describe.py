@@ -12,6 +12,7 @@ from cuco_ray.model.verdict import Verdict
 _ENDINGS = {
     "time": "the time budget ran out",
     "cost": "the cost budget ran out",
+    "replies": "the budget of replies ran out",
     "tokens": "the token budget ran out",
     "stalled": "nothing had improved for long",
     "bound": "the bound was near",

@@ -14,7 +14,7 @@ from cuco_ray.model.verdict import ShapeTime, Status, Verdict
 Phase = Literal["starting", "waiting", "fast path", "explore", "exploit", "final", "done", "stopped"]
 
 Ending = Literal[
-    "candidates", "time", "cost", "tokens",  # that budget ran out
+    "candidates", "replies", "time", "cost", "tokens",  # that budget ran out
     "stalled",  # nothing has improved for long
     "bound",  # the best kernel is near it
     "exhausted",  # nothing was left to try

@@ -74,5 +74,5 @@ def _why_it_ended(ended: Ending, config: Config, out: str) -> Iterator[str]:
         case "exhausted":
             cure = " An LLM (--llm) can write new kernels." * (not config.llm.url)
             yield f"The search ended early, with nothing left to try.{cure}"
-        case "time" | "tokens" | "cost":
+        case "replies" | "time" | "tokens" | "cost":
             yield f"The search ended when its budget of {ended} was spent."

@@ -98,6 +98,7 @@ class Ledger:
         """How much of each budget is spent, from 0 to 1."""
         budgets: dict[Ending, tuple[float, float | None]] = {
             "candidates": (self.candidates, self.search.candidates),
+            "replies": (self.written, self.search.replies),
             "time": (self.elapsed, self.search.seconds),
             "tokens": (self.usage.prompt_tokens + self.usage.reply_tokens, self.search.tokens),
             "cost": (self.usage.cost, self.search.cost),
@@ -107,10 +108,13 @@ class Ledger:
     def spent_budget(self) -> Ending | None:
         return next((name for name, share in self.shares().items() if share >= 1), None)
 
-    def affordable(self, room: int, paying: int) -> int:
-        """How many of `room` more candidates the budgets allow, while `paying` others may still cost replies."""
+    def affordable(self, room: int, paying: int, parked: int = 0) -> int:
+        """How many of `room` more candidates the budgets allow, while `paying` others may still cost replies and
+        `parked` ones wait in a reply folder."""
         if self.spent_budget():
             return 0
+        if self.search.replies:
+            room = min(room, self.search.replies - self.written - paying - parked)
         money = [share for name, share in self.shares().items() if name in ("tokens", "cost")]
         if not money:
             return room

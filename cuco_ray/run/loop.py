@@ -150,7 +150,8 @@ class Evolution:
         if self._no_more_to_gain():
             return 0
         room = min(until - self._ledger.candidates - self._parked, self._pace.window()) - len(self._tasks)
-        return self._ledger.affordable(room, paying=sum(plan.needs_llm for plan in self._tasks.values() if plan))
+        paying = sum(plan.needs_llm for plan in self._tasks.values() if plan)
+        return self._ledger.affordable(room, paying, self._parked)
 
     async def _next_plans(self, room: int) -> list[Plan]:
         return [self._unfinished.popleft()] if self._unfinished else await self._ask_islands(room, quiet=False)

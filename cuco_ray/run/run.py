@@ -167,7 +167,8 @@ class Run:
         return finals.standing(self.journal, trial)
 
     async def _conclude(self, ended: Ending, measure: finals.Measure) -> Result:
-        choice = await finals.choose(self.journal, measure, self._config.judge.finalists)
+        # Between rounds a tie is not worth settling, since the next round is likely to beat both.
+        choice = await finals.choose(self.journal, measure, 1 if ended == "mailbox" else self._config.judge.finalists)
         return conclude(self.journal, choice, ended, self._config, self.ledger.elapsed, self.folder.out)
 
     def copy_journal(self, folder: Path) -> None:

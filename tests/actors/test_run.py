@@ -264,9 +264,9 @@ def test_a_mailbox_stops_the_run_and_a_moved_folder_goes_on(tmp_path):
     assert len(prompts) == 3
     for prompt in prompts:
         Path(str(prompt).replace(".prompt.", ".reply.")).write_text(llm_server.harmless_edit(prompt.read_text()))
-    result = resume(second, llm=f"dir:{second / 'mail'}")
+    result = resume(second, llm=f"dir:{second / 'mail'}", config={"search": {"replies": 5}})
     assert (result.ended, result.accepted, result.usage.replies) == ("mailbox", 5, 3)
-    assert len(list((second / "mail").glob("*.prompt.md"))) == 6
+    assert len(list((second / "mail").glob("*.prompt.md"))) == 5  # and not a whole round more, for its budget
 
 
 def test_with_a_reply_folder_the_full_check_goes_to_the_fastest_kernels_until_one_passes(tmp_path):
@@ -313,7 +313,13 @@ def test_budgets_of_money_and_time_end_a_search(tmp_path):
     assert result.ended == "cost"
     assert 10 <= result.usage.cost <= 12
 
-    limit = {"llm": {"url": []}, "search": {"cost": None, "seconds": result.elapsed + 3, "candidates": 10_000}}
+    written = sum(trial.candidate.origin == "llm" for trial in trials(tmp_path / "run"))
+    with LlmServer() as server:
+        result = resume(tmp_path / "run", llm=server.url, config={"search": {"cost": None, "replies": written + 2}})
+    assert result.ended == "replies"
+    assert sum(trial.candidate.origin == "llm" for trial in trials(tmp_path / "run")) == written + 2
+
+    limit = {"llm": {"url": []}, "search": {"replies": None, "seconds": result.elapsed + 3, "candidates": 10_000}}
     result = resume(tmp_path / "run", StandIn(judge_seconds=0.2), config=limit)
     assert result.ended == "time"
     assert result.best.id != 0

@@ -52,6 +52,7 @@ class SearchSettings(Record):
     near_bound: float | None = Field(
         0.95, gt=0, le=1, description="stop at this share of the bound's speed; none if only `candidates` is given"
     )
+    replies: int | None = Field(None, ge=1, description="stop after the model has written this many candidates")
     seconds: float | None = Field(None, gt=0, description="stop after this much time")
     tokens: int | None = Field(None, gt=0, description="stop after this many prompt and reply tokens")
     cost: float | None = Field(None, gt=0, description="stop after spending this much, at the prices in llm.prices")

@@ -22,18 +22,20 @@ def test_every_arm_is_a_valid_config():
 def test_the_benchmark_goes_on_after_a_round_of_the_mailbox(tmp_path, monkeypatch, capsys):
     (tmp_path / "config.yaml").write_text("search: {fast_path: false, islands: 1}")
     flags = {"llm": f"dir:{tmp_path}/mail", "out": tmp_path, "config": tmp_path / "config.yaml", "backend": "sim"}
-    flags |= {"arms": "best-of-n", "seeds": 1, "candidates": 4}
+    flags |= {"arms": "best-of-n", "seeds": 1, "replies": 3}
     monkeypatch.setattr(sys, "argv", ["", str(standin.WORKLOAD), *(f"--{name}={v}" for name, v in flags.items())])
     script = runpy.run_path(SCRIPT)
     with standin.StandIn().installed(), script["connect"]():
         script["main"]()
         assert "Not final: 1 runs wait" in capsys.readouterr().out
-        answer(list(tmp_path.glob("mail/*/*.prompt.md")))
+        prompts = list(tmp_path.glob("mail/*/*.prompt.md"))
+        assert len(prompts) == 3
+        answer(prompts)
         script["main"]()
     with folder.read(tmp_path / "best-of-n-0") as run:
         best = run.result().best.speedup
     assert (
         capsys.readouterr()
         .out.splitlines()[-1]
-        .startswith(f"| best-of-n | {best:.3f} | {best:.3f} to {best:.3f} | 4 |")
+        .startswith(f"| best-of-n | {best:.3f} | {best:.3f} to {best:.3f} | 4 | 3 |")
     )
