@@ -1,66 +1,101 @@
 """Whether the tuner beats a random choice of knobs at equal trials: python benchmarks/tuner.py times.json
 
-It times a random sample of each kernel's settings once, and keeps the times in the file. Both ways of choosing then
-search that table, which allows hundreds of seeds. They start from a random setting, since the shipped one is tuned
-already. Exits with 1 unless the tuner is ahead on every kernel.
+Unless the file exists, it times every knob setting of some seeds on a GPU, and keeps the times there. Both ways of
+choosing then search those tables, which allows hundreds of random seeds. They start from a random setting, since the
+shipped one is tuned already. Exits with 1 unless the tuner is ahead on every kernel.
 """
 
 import argparse
+import itertools
 import json
-import os
+import re
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import tempfile
 from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from cuco_ray import config, workloads
-from cuco_ray.backends import cascade
-from cuco_ray.jobs import make_job
-from cuco_ray.model.candidate import Candidate
+from sweep import KERNELS, Kernel, Sweep, compile_all, measure
+
+from cuco_ray import workloads
+from cuco_ray.model.candidate import Candidate, source_hash
 from cuco_ray.model.hardware import Hardware
+from cuco_ray.model.source import read_knobs, with_knobs
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.search.slow_path.population import Member
-from cuco_ray.search.slow_path.space import Point, Space
+from cuco_ray.search.slow_path.space import Space
 from cuco_ray.search.slow_path.tuner import Share, Tuner
 
-SHAPES = {"allgather_gemm": "s2048", "gemm_reduce_scatter": "s2048", "allreduce_rmsnorm": "default"}
-SEED = "fused_lsa.cu"
+SHAPES = {
+    "allgather_gemm": "s2048",
+    "gemm_reduce_scatter": "s2048",
+    "allreduce_rmsnorm": "t128",
+    "gemm_allgather": "default",
+}
+SEED, RANKS, SAMPLES, TOLERANCE = "fused_lsa.cu", 4, 9, 0.02
+ON_HOST = ("chain", "mail_tokens", "read_tokens", "tile_n", "band", "pace")  # these knobs need no build of their own
+CONSTRUCTED = ("chain", "mail_tokens")  # and these are read only once
+HARDWARE = Hardware(topology="", timing="measured", gpu="", arch="sm_90a", ranks=RANKS, sms=1, lsa_team_size=RANKS)
 
 
-@dataclass(frozen=True)
-class Timed(Share):
-    points: frozenset[Point] = frozenset()
-
-    def has(self, point: Point) -> bool:
-        return point in self.points
+def knobs_of(source: str) -> str:
+    return "\n".join(re.findall(r"^CUCO_KNOB\(.*?\);", source, re.MULTILINE))
 
 
-def measure(name: str, source: str, options: argparse.Namespace) -> dict[str, Any]:
-    """The seed's own setting comes first. One that is rejected has no speed-up."""
-    settings = config.load(None, {"judge": {"simulate": False}})
-    shape = None if options.backend == "sim" else SHAPES[name]
-    job = make_job(name, settings, backend=options.backend, shape=shape, ranks=options.ranks)
-    with cascade.Cascade(job) as judge:
-        space = Space(source, judge.hardware)
-        others = Random(0).sample([*space.points()], min(options.settings, space.size))
-        points = [*dict.fromkeys(filter(None, [space.point_of(source), *others]))]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:  # all first, so that no compiler disturbs the times
-            sources = (space.source_at(point, source) for point in points)
-            builds = [*pool.map(partial(cascade.build, job, judge.hardware), sources)]
-        verdicts = [one if isinstance(one, Verdict) else judge.evaluator.judge(one) for one in builds]
-    speedups = [(point, verdict.speedup) for point, verdict in zip(points, verdicts, strict=True)]
-    return {"hardware": judge.hardware.model_dump(mode="json"), "speedups": speedups}
+def built_with(source: str, setting: dict[str, int], folder: Path) -> Kernel:
+    compiled = {name: value for name, value in setting.items() if name not in ON_HOST}
+    source = re.sub(rf"CUCO_KNOB\(({'|'.join(ON_HOST)}),.*?\);", r'constexpr SweptKnob \1{"\1"};', source)
+    source = with_knobs(source, compiled).replace("CUCO_KERNEL(Kernel)", "CUCO_KERNEL(WithSweptKnobs<Kernel>)")
+    path = folder / f"{source_hash(source)[:16]}.cu"
+    path.write_text((KERNELS / "knobs.cuh").read_text() + source)
+    return Kernel(path)
 
 
-def best_found(source: str, table: dict[str, Any], trials: int, in_flight: int, seed: int, *, blind: bool) -> float:
-    hardware, speedups = Hardware(**table["hardware"]), {tuple(point): value for point, value in table["speedups"]}
-    space, rng = Space(source, hardware), Random(seed)
-    source = space.source_at(rng.choice([point for point, speedup in speedups.items() if speedup]), source)
-    tuner = Tuner(source, hardware, Timed(points=frozenset(speedups)))
+def add(sweep: Sweep, name: str, folder: Path) -> None:
+    """Each setting's label is the workload's name and the knobs' values."""
+    workload = workloads.load(name)
+    source, dims = workload.seeds[SEED], workload.largest_dims(SHAPES[name], RANKS)
+    source = re.sub(r'#include "(.*)"', lambda found: workload.headers[found[1]].replace("#pragma once", ""), source)
+    knobs = sorted(read_knobs(source), key=lambda knob: knob.name not in CONSTRUCTED)
+    shipped = {knob.name: knob.value for knob in knobs}
+    settings = [dict(zip(shipped, row, strict=True)) for row in itertools.product(*(knob.choices for knob in knobs))]
+    sweep.case(**dims)
+    for before, setting in itertools.pairwise([{}, shipped, *settings]):
+        for tensor, spec in workload.tensors.items():
+            count, updated = spec.bytes(dims) // 2, tensor in workload.inputs and tensor in workload.outputs
+            if not before or updated:
+                scale = int(tensor in workload.inputs)  # 0 makes it an output
+                sweep.input(tensor, spec.dtype, count, scale, ordinary=spec.ordinary, updated=updated)
+        if any(before.get(knob) != setting.get(knob) for knob in CONSTRUCTED):
+            sweep.restart()
+        label = f"{name}/{json.dumps(setting, separators=(',', ':'))}"
+        sweep.run(label, built_with(source, setting, folder), reference=not before, samples=SAMPLES, **setting)
+
+
+def tables_of(gpu: str, points: dict[str, Any]) -> dict[str, Any]:
+    """A speed-up is over the shipped setting. One with wrong results has none."""
+    tables = {}
+    for name in SHAPES:
+        knobs = knobs_of(workloads.load(name).seeds[SEED])
+        space, own = Space(knobs, HARDWARE), {}
+        for label, point in points.items():
+            if label.startswith(f"{name}/"):
+                setting = json.loads(label.partition("/")[2])
+                own[space.point_of(with_knobs(knobs, setting))] = point
+        if len(own) == space.size:
+            shipped = own[space.point_of(knobs)].us
+            speedups = [round(shipped / own[at].us, 4) if own[at].error < TOLERANCE else None for at in space.points()]
+            tables[name] = {"gpu": gpu, "knobs": knobs, "speedups": speedups}
+    return tables
+
+
+def best_found(table: dict[str, Any], trials: int, in_flight: int, seed: int, *, blind: bool) -> float:
+    space, rng = Space(table["knobs"], HARDWARE), Random(seed)
+    speedups = dict(zip(space.points(), table["speedups"], strict=True))
+    source = space.source_at(rng.choice([point for point, speedup in speedups.items() if speedup]), table["knobs"])
+    tuner = Tuner(source, HARDWARE, Share())
 
     def judged(number: int, text: str) -> Member:
         speedup = speedups[space.point_of(text)]
@@ -79,31 +114,34 @@ def best_found(source: str, table: dict[str, Any], trials: int, in_flight: int, 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("file", type=Path, help="kernels that it has already are not timed again")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--settings", type=int, default=64, help="of each kernel, to time")
+    parser.add_argument("file", type=Path)
     parser.add_argument("--trials", type=int, default=12)
     parser.add_argument("--in-flight", type=int, default=3, help="trials that are chosen before the first has a result")
     parser.add_argument("--seeds", type=int, default=200)
+    parser.add_argument("--compile-only", action="store_true", help="fill the compile cache; needs no GPU")
     options = parser.parse_args()
 
-    tables, ahead = json.loads(options.file.read_text()) if options.file.exists() else {}, 0
-    for name in SHAPES:
-        source = workloads.load(name).seeds[SEED]
-        if name not in tables:
-            tables[name] = measure(name, source, options)
-            options.file.write_text(json.dumps(tables))
-        table, seeds = tables[name], range(options.seeds)
-        search = partial(best_found, source, table, options.trials, options.in_flight)
-        tuned, drawn = ([search(seed, blind=blind) for seed in seeds] for blind in (False, True))
+    if not options.file.exists():
+        with tempfile.TemporaryDirectory() as folder:
+            sweep = Sweep(RANKS)
+            for name in SHAPES:
+                add(sweep, name, Path(folder))
+            if options.compile_only:
+                return int(not compile_all([sweep]))
+            options.file.write_text(json.dumps(tables_of(*measure([sweep]))))
+
+    ahead = 0
+    for name, table in json.loads(options.file.read_text()).items():
+        search = partial(best_found, table, options.trials, options.in_flight)
+        tuned, drawn = ([search(seed, blind=blind) for seed in range(options.seeds)] for blind in (False, True))
         gains = [ours - theirs for ours, theirs in zip(tuned, drawn, strict=True)]
         gain, margin = statistics.mean(gains), 2 * statistics.stdev(gains) / len(gains) ** 0.5
-        speedups = [speedup or 0 for _, speedup in table["speedups"]]
+        speedups = [speedup or 0 for speedup in table["speedups"]]
         print(
-            f"{name}, {table['hardware']['timing']}: the seed has {speedups[0]:.3f}× and the best of {len(speedups)} "
-            f"{max(speedups):.3f}×. After {options.trials} trials the tuner has {statistics.mean(tuned):.3f}× and "
-            f"chance {statistics.mean(drawn):.3f}×: {gain:+.4f} ± {margin:.4f}"
+            f"{name} on an {table['gpu']}: of {len(speedups)} settings the median has "
+            f"{statistics.median(speedups):.3f} of the shipped one's speed, and the best {max(speedups):.3f}. After "
+            f"{options.trials} trials the tuner has {statistics.mean(tuned):.3f} and chance "
+            f"{statistics.mean(drawn):.3f}: {gain:+.4f} ± {margin:.4f}"
         )
         ahead += gain > margin
     return int(ahead < len(SHAPES))
