@@ -65,7 +65,7 @@ def honoured(source: str) -> tuple[str, ...]:
     channel, collectives = has(r"\bChannel\s*<\s*Directive\b"), has(r"\bCollectives\s*<\s*Directive\b")
     puts = collectives or (channel and has(r"\.\s*put\s*\("))
     peer_pointers = has(r"\.\s*(?:at|on)\s*\(|\bncclGet(?:Lsa|Peer)") and not has(r"\.\s*direct\s*\(")
-    lsa_only = peer_pointers or has(r"\b(?:Mailbox|Multimem)\b")
+    lsa_only = peer_pointers or has(r"\b(?:Mailbox|Multimem|Relay|GemmSwap|GemmStream)\b")
     through_parts = {
         "backend": (channel or collectives) and not lsa_only,
         "issuer": puts,

@@ -35,6 +35,7 @@ def test_choices_that_mean_nothing_new_or_cannot_be_ranked_are_left_out():
         ("Channel<Directive> c; round.put(g, 1, a, b, n);", "backend issuer sync_scope granularity"),
         ("Channel<Directive> c; round.at(1, y)[0] = 1;", "sync_scope"),
         ("Channel<Directive> c; Mailbox<int> box;", "sync_scope"),
+        ("Channel<Directive> c; Relay<Directive> relay;", "sync_scope"),
         ("Collectives<Directive> c; c.send(a, n, t, 1, s);", "backend issuer granularity"),
         ("if constexpr (Directive::placement == Placement::fused) {}", "placement"),
     ],

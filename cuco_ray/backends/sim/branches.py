@@ -244,7 +244,8 @@ class Branches:
             if cause and (is_listed or not (result.report.refused or self._baseline_fails(shape, ranks, how))):
                 failures.append(result)
         if failures:
-            inspection.require(failures[0], f"These sizes stand in for the shape {ladder.name}, and take its branches.")
+            stand_in = f"These sizes stand in for the shape {ladder.name}, and take its branches"
+            inspection.require(failures[0], f"{stand_in}: if the kernel cannot serve them, it must throw.")
         return False
 
     def _baseline_fails(self, shape: str, ranks: int, how: wire.Mode) -> bool:

@@ -1,7 +1,8 @@
 // The lowest latency for small messages over LSA.
 // Values travel with their own flags, so there is no fence, no signal and no wait for the peer to enter the step. It
 // doubles the bytes sent; beyond some hundred KiB a put is faster. Values arrive in any order, and each alone: it says
-// nothing of other stores. The round needs no close(): call leave(), as early as you like.
+// nothing of other stores. The round needs no close(): call leave(), as early as you like, and go on sending and
+// receiving. If one warp calls it, put __syncthreads() between that and begin(). A rank may send to itself.
 //
 // Example: y = the previous rank's x.
 //   #include <cuco_ray/channel_mailbox.cuh>

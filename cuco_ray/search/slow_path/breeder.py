@@ -126,6 +126,9 @@ class Breeder:
         steer = self._untried(rng) if operator.steered and rng.random() < phase.novelty else None
         # Exploiting aims at the first diagnosis. Prompts that are out at once take the others, or an angle.
         profile, busy = parent.verdict.profile, sum(plan.parent == parent.id for plan in in_flight)
+        if self._served.batch:  # islands write a round together, often on one parent. Its own island goes first
+            islands = self._settings.islands
+            busy = busy * islands + (self._island - (parent.candidate.island or 0)) % islands
         aims = profile.diagnoses if profile and self._settings.diagnoses and not (steer or mate) else ()
         aim = aims[busy] if busy < len(aims) and not isinstance(phase, ExplorePhase) else None
         experience, measured = self._experience, self._settings.diagnoses

@@ -7,7 +7,7 @@ from cuco_ray.model import ptx
 from cuco_ray.model.blocks import BlockError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
-from cuco_ray.model.links import aimed_at
+from cuco_ray.model.links import aimed_at, memory_gb_per_s
 from cuco_ray.model.profile import Diagnosis
 from cuco_ray.model.served import Served
 from cuco_ray.search import design_space
@@ -46,7 +46,7 @@ class Prompter:
         parts = reference.pages(job, hardware)
         facts = {"job": job, "workload": job.workload, "hardware": hardware, "parts": parts, "ptx": ptx.SUMMARY}
         facts |= {"choices": design_space.choices(hardware), "refused": design_space.refused(hardware)}
-        facts["aimed_link"] = aimed_at(job.judge, hardware)
+        facts |= {"aimed_link": aimed_at(job.judge, hardware), "memory_gb_per_s": memory_gb_per_s(hardware.gpu)}
 
         # In order of need: what does not fit is left out, and the rest keeps its place.
         texts = {name: render(f"{name}.md.j2", **facts) for name in ("system", "contract")} | parts

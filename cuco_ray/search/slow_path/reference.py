@@ -69,8 +69,9 @@ def pages(job: Job, hardware: Hardware) -> dict[str, str]:
 
 def page(part: Part, headers: Mapping[str, str]) -> str:
     title, _, rules = _opening(headers[_path(part.name)])[0].partition("\n")
-    texts = [headers[_path(name)] for name in (*part.also, part.name) if _path(name) in headers]
-    blocks = ["\n".join(map(interface, texts)), example(headers[_path(part.name)])]
+    paths = [_path(name) for name in (*part.also, part.name) if _path(name) in headers]
+    declared = (f"// <{path}>\n" * (len(paths) > 1) + interface(headers[path]) for path in paths)
+    blocks = ["\n".join(declared), example(headers[_path(part.name)])]
     fenced = "".join(f"\n```cuda\n{block.strip()}\n```\n" for block in blocks if block)
     return f"# `<{_path(part.name)}>`: {title}\n\n{rules.strip()}\n{fenced}"
 

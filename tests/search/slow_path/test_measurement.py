@@ -30,10 +30,10 @@ def profiled(speedup):
     return runs.accepted(speedup).model_copy(update={"profile": profile})
 
 
-def prompts(journal, progress, **settings):
+def prompts(journal, progress, index=0, batch=None, **settings):
     settings = SearchSettings(tuning_trials=0, schedule={"exploit": {"novelty": 0}}, **settings)
-    served = Served(models=("m",), context_tokens=1 << 20, reply_tokens=0)
-    island = Island(0, journal.job(), journal.hardware(), settings, served)
+    served = Served(models=("m",), context_tokens=1 << 20, reply_tokens=0, batch=batch)
+    island = Island(index, journal.job(), journal.hardware(), settings, served)
     island.tell(Candidate(id=1, origin="seed", source=SOURCE.format(256)), profiled(1.5))
     for number, threads, verdict in [(2, 128, runs.accepted(1.2)), (3, 512, Verdict.rejected("check", "hang", ""))]:
         island.tell(Candidate(id=number, island=0, parent=1, origin="knobs", source=SOURCE.format(threads)), verdict)
@@ -48,6 +48,12 @@ def test_prompts_carry_the_measurement_and_exploiting_aims_at_the_diagnoses_in_t
     assert "this diagnosis: A." in first and "this diagnosis: B." in second and "Your angle" in third
     assert not any("this diagnosis" in task for task in prompts(journal, 0.0))
     assert not any("bound" in task or "threads = " in task for task in prompts(journal, 1.0, diagnoses=False))
+
+
+def test_islands_share_out_a_parents_diagnoses_within_a_round(tmp_path):
+    journal = runs.begin(tmp_path)
+    tasks = [task for index in (0, 1) for task in prompts(journal, 1.0, index, batch=6)]
+    assert [sum(f"this diagnosis: {flaw}." in task for task in tasks) for flaw in "AB"] == [1, 1]
 
 
 @pytest.mark.parametrize(
