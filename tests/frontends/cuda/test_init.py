@@ -118,6 +118,20 @@ def test_a_macro_that_the_build_may_define_is_a_question(tmp_path):
     assert not port.unfilled and port.workload.outputs["g"].dtype == "float64"
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "named"),
+    [
+        ("Makefile", "NVCC_FLAGS = --use_fast_math -O3", ["--use_fast_math"]),
+        ("CMakeLists.txt", 'set(CMAKE_CUDA_FLAGS "-fmad=false --ftz true")', ["-fmad=false, --ftz true"]),
+        ("Makefile", "NVCC_FLAGS = -fmad=true # --use_fast_math", []),
+    ],
+)
+def test_flags_of_the_build_that_round_otherwise_are_named(tmp_path, file, text, named):
+    (tmp_path / file).write_text(text)
+    port = ported(tmp_path, "void f(float* g, int n, ncclComm_t c) { ncclBcast(g, n, ncclFloat, 0, c, 0); }")
+    assert re.findall(rf"{file} has (.*)\. Kernels", port.notes) == named
+
+
 def test_a_thousand_calls_take_time_in_proportion(tmp_path, monkeypatch):
     from cuco_ray.frontends.cuda.interpreter import terms
 

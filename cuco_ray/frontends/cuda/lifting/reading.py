@@ -17,6 +17,7 @@ MAX_NEIGHBOURS = 200  # files that are searched for a function
 _CALL = re.compile(rf"\b({'|'.join(OPERATIONS)})\b")
 _SOURCES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _BUILD_FILES = ("Makefile", "makefile", "GNUmakefile", "CMakeLists.txt")
+_ROUNDING_FLAG = re.compile(r"(?<![\w-])--?(?:use_fast_math|ftz[= ]true|(?:fmad|prec-div|prec-sqrt)[= ]false)\b")
 
 
 def read_program(path: Path, defines: Mapping[str, str]) -> tuple[Declarations, list[str]]:
@@ -30,14 +31,21 @@ def read_program(path: Path, defines: Mapping[str, str]) -> tuple[Declarations, 
         notes.append(f"{other.name} defines functions that {path.name} calls.")
         source.add(other)
         declared = Declarations(source)
+    for name, text in _build_files(source):
+        if flags := ", ".join(dict.fromkeys(_ROUNDING_FLAG.findall(re.sub(r"#.*", "", text)))):
+            notes.append(f"{name} has {flags}. Kernels and exports keep nvcc's defaults, so last bits may differ.")
     return declared, notes
 
 
 def built_with(source: Source, macro: str) -> str | None:
     """The build file nearby that may define `macro`."""
-    paths = (folder / name for folder in source.files[0].resolve().parents[:2] for name in _BUILD_FILES)
     named = re.compile(rf"(-D\s*|_definitions\s*\([^)]*\b){macro}\b")
-    return next((path.name for path in paths if named.search(_text(path))), None)
+    return next((name for name, text in _build_files(source) if named.search(text)), None)
+
+
+def _build_files(source: Source) -> Iterator[tuple[str, str]]:
+    folders = source.files[0].resolve().parents[:2]
+    return ((name, _text(folder / name)) for folder in folders for name in _BUILD_FILES)
 
 
 def _preprocessed(path: Path, defines: Mapping[str, str]) -> Source:
