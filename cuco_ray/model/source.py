@@ -19,7 +19,7 @@ _NOT_CODE = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 _DIRECTIVE = re.compile(r"\bCUCO_DIRECTIVE\s*\(([^()]*)\)")
-_KNOB = re.compile(r"\bCUCO_KNOB\s*\(\s*(\w+)\s*,\s*(-?\d+)\s*((?:,\s*-?\d+\s*)+)\)")
+KNOB = re.compile(r"\bCUCO_KNOB\s*\(\s*(\w+)\s*,\s*(-?\d+)\s*((?:,\s*-?\d+\s*)+)\)")
 
 
 def code_only(source: str, *, keep_strings: bool = False) -> str:
@@ -81,12 +81,12 @@ class Knob:
 def read_knobs(source: str) -> list[Knob]:
     return [
         Knob(match[1], int(match[2]), tuple(int(choice) for choice in match[3].split(",")[1:]))
-        for match in _KNOB.finditer(code_only(source))
+        for match in KNOB.finditer(code_only(source))
     ]
 
 
 def with_knobs(source: str, values: dict[str, int]) -> str:
-    for match in reversed(list(_KNOB.finditer(code_only(source)))):
+    for match in reversed(list(KNOB.finditer(code_only(source)))):
         if match[1] in values:
             source = f"{source[: match.start(2)]}{values[match[1]]}{source[match.end(2) :]}"
     return source

@@ -211,7 +211,7 @@ class Judging:
         self._claims: dict[str, dict[asyncio.Event, float]] = defaultdict(dict)
         self.in_rounds = False  # then only a round's fastest kernel gets the full check, when the round is over
         self.starting = False  # the same goes for starting points beside the simulator, which need not hold up a search
-        self.unscreened: set[str] = set()  # the structures that rules wrote: at any setting, they are seldom wrong
+        self.unscreened: set[str] = set()  # the structures of starting points, which are seldom wrong at any setting
         self._fastest: dict[str, float] = defaultdict(float)  # of this round, by topology
         self._load: Counter[tuple[object, ...]] = Counter()  # by kind of group
         self._unjudged_in_a_row = 0

@@ -107,7 +107,7 @@ class StartingPoints:
             await cancel([seeds])
 
     async def _fast_path(self, hardware: Hardware, llm: LanguageModel | None, served: Served | None) -> None:
-        self._judging.unscreened = set(map(structure, await self._by_rules()))
+        self._judging.unscreened.update(map(structure, await self._by_rules()))
         backends = design_space.backends(hardware)
         fused = set(itertools.compress(backends, await together(*map(self._fuse, backends))))
         judge = functools.partial(self._judge, origin="fast-path")
@@ -135,5 +135,7 @@ class StartingPoints:
             if (known := journal.find(code)) is not None and (trial := journal.trial(known)):
                 return trial.verdict
             verdict = await self._judging.judge(source)
+            if verdict.ok:
+                self._judging.unscreened.add(structure(source))
             self._ledger.add(starting_point(journal.next_id(), source, origin, operator), verdict, code)
             return verdict

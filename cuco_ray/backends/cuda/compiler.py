@@ -3,11 +3,13 @@
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from cuco_ray import parts
 from cuco_ray.backends import building, cache, headers, process
 from cuco_ray.backends.cuda import imports, toolchain
+from cuco_ray.backends.cuda.host_knobs import HostKnobs
 from cuco_ray.backends.interface import Build
 from cuco_ray.errors import SetupError
 from cuco_ray.judge.compile_errors import first_errors
@@ -24,6 +26,16 @@ _RESOURCES = re.compile(r"Compiling entry function '(\w+)'.*?(\d+ bytes spill st
 
 
 def compile_kernel(job: Job, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
+    if (knobs := HostKnobs.of(source)).values:
+        built = _compile(job, arch, knobs.source, native_gin)
+        if isinstance(built, Build):
+            return replace(built, source=source, binary=knobs.set_in(built.binary))
+        if built.cause != "compile error":
+            return built
+    return _compile(job, arch, source, native_gin)
+
+
+def _compile(job: Job, arch: str, source: str, native_gin: bool) -> Build | Verdict:
     tools, included = toolchain.find(), headers.included(source, job)
     users_code = [source, *(text for name, text in included.items() if name in job.workload.headers)]
     options = _NATIVE_GIN if native_gin and any(map(uses_gin, users_code)) else _PROXY_GIN_ONLY

@@ -1,6 +1,7 @@
 """Real nvcc and NCCL headers, with no GPU."""
 
 import contextlib
+import ctypes
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from cuco_ray.backends.cuda.trouble import Trouble
 from cuco_ray.errors import SetupError
 from cuco_ray.model.job import Job
 from cuco_ray.model.settings.judge import JudgeSettings
+from cuco_ray.model.source import with_knobs
 
 ARCH = "sm_90a"
 SLOW = "#include <regex>\nint a;"
@@ -32,11 +34,10 @@ def test_the_runner_builds_and_offers_every_wrapped_call():
 
 @pytest.mark.nvcc
 @pytest.mark.skipif(devices.count_gpus() > 0, reason="needs a machine without a GPU")
-def test_a_missing_gpu_is_the_machines_fault(job, monkeypatch):
+def test_a_missing_gpu_is_the_machines_fault(job):
     ranks = node.Ranks(job, Seating(2, shared_gpu=True, threads=True), 0)
-    monkeypatch.setattr(node, "cupy", lambda: None)
     with contextlib.closing(ranks), pytest.raises(Trouble, match=r"driver|device") as caught:
-        ranks.start(ARCH, b"")
+        ranks.start(ARCH)
     assert caught.value.of_machine
 
 
@@ -48,6 +49,32 @@ def test_a_kernels_calls_go_to_the_runner_and_its_build_is_cached(job, monkeypat
     assert "ncclAllGather" not in called
     monkeypatch.setattr(process, "run", None)
     assert compiler.compile_kernel(job, ARCH, job.workload.baseline) == built
+
+
+KNOBS = """#include <cuco_ray/directive.cuh>
+CUCO_KNOB(ones, 1, 1, -2);
+CUCO_KNOB(tens, 3, 3, 4);
+struct Digits { int low, high; };
+SPECIFIER Digits digits = {.low = ones, .high = tens};
+extern "C" __attribute__((visibility("default"))) int number() { return 10 * digits.high + digits.low; }
+"""
+
+
+def number_of(job, source, folder):
+    built = compiler.compile_kernel(job, ARCH, source)
+    assert built.source == source
+    (path := folder / f"{built.source_hash}.so").write_bytes(built.binary)
+    ctypes.CDLL(str(min(toolchain.find().cuda_lib.glob("libcudart.so.*"))))
+    return ctypes.CDLL(str(path)).number()
+
+
+@pytest.mark.nvcc
+def test_knobs_that_only_the_host_reads_need_no_new_build(job, monkeypatch, tmp_path):
+    source = KNOBS.replace("SPECIFIER", "const")
+    assert number_of(job, source, tmp_path) == 31
+    assert number_of(job, with_knobs(KNOBS.replace("SPECIFIER", "constexpr"), {"tens": 4}), tmp_path) == 41
+    monkeypatch.setattr(process, "run", None)
+    assert number_of(job, with_knobs(source, {"ones": -2, "tens": 4}), tmp_path) == 38
 
 
 @pytest.mark.nvcc
