@@ -1,38 +1,28 @@
 """Whether `profile` names the flaw that was planted in each kernel of flawed_kernels/, and finds none in the seeds.
 
 python benchmarks/diagnoses.py [--backend sim] [--seeds]
-
-A model planted the flaws, without sight of the diagnoses' code.
 """
 
 import argparse
 from pathlib import Path
 
+import yaml
+
 import cuco_ray
 from cuco_ray import workloads
 
-HERE = Path(__file__).parent
-EXAMPLES = HERE.parent / "examples"
-# By kernel: its workload, its ranks, and the diagnosis that names its flaw.
-FLAWED = {
-    "sent_twice": (EXAMPLES / "scale_allgather", 4, "data sent twice"),
-    "read_in_place": ("allgather_gemm", 4, "data sent twice"),
-    "no_overlap": ("gemm_allgather", 4, "no overlap"),
-    "two_blocks": ("allreduce_rmsnorm", 4, "too few blocks"),
-    "barriers_in_loop": (EXAMPLES / "collectives/reduce_scatter", 4, "needless barrier"),
-    "late_rank": ("gemm_reduce_scatter", 4, "late rank"),
-    "tiny_chunks": (EXAMPLES / "collectives/all_gather", 4, "tiny chunks"),
-    "ranks_in_turn": (EXAMPLES / "collectives/all_reduce", 4, "ranks take turns"),
-    "sleepy_polls": (EXAMPLES / "collectives/all_to_all", 4, "sleep"),
-    "fence_each_store": ("gemm_allgather", 2, "many fences"),
-}
+FLAWED = Path(__file__).with_name("flawed_kernels")
+ROOT = Path(__file__).parents[1]
+RANKS = 4
 
 
-def flaws_of(workload: str | Path, file: Path, ranks: int, backend: str) -> list[str]:
-    profile = cuco_ray.profile(workload, file, ranks=ranks, backend=backend)
+def flaws_of(workload: str, file: Path, backend: str) -> list[str]:
+    where = ROOT / workload if "/" in workload else workload
+    ranks = RANKS if RANKS in workloads.load(where).ranks else None
+    profile = cuco_ray.profile(where, file, ranks=ranks, backend=backend)
     flaws = [one.flaw for one in profile.diagnoses]
     spanned = max((span.end_us for span in profile.timeline), default=0) / (profile.total_us or 1)
-    name = f"{Path(workload).name}/{file.name} on {ranks} ranks"
+    name = f"{Path(workload).name}/{file.name}"
     print(f"{name}: {profile.total_us:.1f} µs {profile.timing}, timeline {spanned:.0%}: {flaws}", flush=True)
     return flaws
 
@@ -44,14 +34,14 @@ def main() -> None:
     options = parser.parse_args()
     if options.seeds:
         seeds = sorted(Path(workloads.__file__).parent.glob("*/seeds/*lsa.cu"))
-        found = [flaws_of(path.parents[1].name, path, 2, options.backend) for path in seeds]
+        found = [flaws_of(path.parents[1].name, path, options.backend) for path in seeds]
         print(f"{sum(map(bool, found))} of {len(found)} seeds get a diagnosis.")
         return
+    key = yaml.safe_load((FLAWED / "key.yaml").read_text())
     named = sum(
-        flaws_of(workload, HERE / f"flawed_kernels/{name}.cu", ranks, options.backend)[:1] == [flaw]
-        for name, (workload, ranks, flaw) in FLAWED.items()
+        flaws_of(row["workload"], FLAWED / file, options.backend)[:1] == [row["flaw"]] for file, row in key.items()
     )
-    print(f"The first diagnosis names the flaw in {named} of {len(FLAWED)}.")
+    print(f"The first diagnosis names the flaw in {named} of {len(key)}.")
 
 
 if __name__ == "__main__":

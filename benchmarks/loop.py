@@ -4,6 +4,7 @@ Exits with 1 if a figure misses its target. The targets are for a GPU host with 
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import statistics
@@ -27,17 +28,20 @@ def search(options: argparse.Namespace, out: Path) -> tuple[float, list[Progress
     began, reached, looks = psutil.Process().create_time(), dict[str, float](), list[Progress]()
 
     def watch(progress: Progress) -> None:
-        if progress.phase not in ("final", "done"):
+        if progress.phase == "final":
+            raise KeyboardInterrupt  # the winner is of no interest here
+        if progress.phase not in ("stopped", "done"):
             looks.append(progress)
         stages = {"begun": True, "baseline checked": progress.groups, "first verdict": progress.candidates > 1}
-        stages |= {"first champion, checked in full": progress.best_id, "finals begun": progress.phase == "final"}
+        stages |= {"first champion, checked in full": progress.best_id}
         for stage in (stage for stage, has in stages.items() if has and stage not in reached):
             reached[stage] = time.time() - began
             print(f"{reached[stage]:5.1f} s  {stage}", flush=True)
 
     flags = {name: getattr(options, name) for name in ("backend", "ranks", "candidates", "config")}
-    result = cuco_ray.optimize(options.workload, out=out, on_progress=watch, **flags)
-    print(f"{time.time() - began:5.1f} s  the end: {result.best.speedup:.3f}×, {result.timing} on {result.topology}")
+    with contextlib.suppress(KeyboardInterrupt):
+        cuco_ray.optimize(options.workload, out=out, on_progress=watch, **flags)
+    print(f"{looks[-1].candidates} candidates, the best at {looks[-1].best_speedup:.3f}×, on {looks[-1].topology}")
     return reached["first verdict"], looks
 
 
@@ -52,7 +56,7 @@ def main() -> int:
     parser.add_argument("workload", nargs="?", default=Path(__file__).parents[1] / "examples/own_workload")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--ranks", type=int)
-    parser.add_argument("--candidates", type=int, default=60)
+    parser.add_argument("--candidates", type=int, default=120)
     parser.add_argument("--config")
     parser.add_argument("--warm", action="store_true", help="use the usual compile cache")
     options = parser.parse_args()

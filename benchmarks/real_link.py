@@ -12,6 +12,7 @@ from pathlib import Path
 
 import cuco_ray
 from cuco_ray import config, workloads
+from cuco_ray.model.result import Progress
 from cuco_ray.model.source import with_knobs
 from cuco_ray.model.workload import Workload
 from cuco_ray.store import folder
@@ -31,18 +32,23 @@ def workload() -> Workload:
     return built_in.model_copy(update={"seeds": seeds, "shapes": shapes, "ranks": (RANKS,)})
 
 
+def tell(progress: Progress) -> None:
+    for line in progress.news:
+        print(line, flush=True)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--config")
     settings = config.load(parser.parse_args().config, {"search": {"fast_path": False, "candidates": 3, "islands": 1}})
     with tempfile.TemporaryDirectory() as work:
-        result = cuco_ray.optimize(workload(), out=Path(work, "run"), backend="cuda", config=settings)
+        result = cuco_ray.optimize(workload(), out=Path(work, "run"), backend="cuda", config=settings, on_progress=tell)
         with folder.read(Path(work, "run")) as run:
             trials = {trial.candidate.operator: trial for trial in run.trials() if trial.candidate.origin == "seed"}
-    print(result.topology)
     for name, trial in trials.items():
         verdict = trial.verdict
         print(f"{name}: measured {verdict.speedup}, ranked as {verdict.score}; {verdict.projection or verdict.message}")
+        print("  diagnoses:", verdict.profile and [one.flaw for one in verdict.profile.diagnoses])
     reader, sender = trials["reader"], trials["sender"]
     print(f"The winner is the {result.best.operator or 'baseline'}, at {result.best.speedup:.3f}×.")
     return int(result.best.id != sender.candidate.id or (reader.verdict.speedup or 0) <= result.best.speedup)

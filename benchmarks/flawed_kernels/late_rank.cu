@@ -1,49 +1,48 @@
+// Every rank multiplies a by b transposed, and all ranks gather the products.
 #include <cuco_ray/kernel.cuh>
-// EVOLVE-BLOCK-START
-#include <cuco_ray/gemm_sum.cuh>
+#include <cuco_ray/channel.cuh>
+#include <cuco_ray/gemm.cuh>
 
 CUCO_DIRECTIVE(lsa, cta, fused, peer, 65536);
-CUCO_KNOB(tile_n, 0, /* of */ 0, 128, 160, 176, 208, 256);  // 0: whichever fills the last wave best
-CUCO_KNOB(cluster, 0, /* of */ 0, 1, 2);  // 0: whichever suits the size
-CUCO_KNOB(band, 8, /* of */ 2, 4, 8, 16);
-CUCO_KNOB(chain, 3, /* of */ 1, 2, 3);  // peers that add to one part of the inbox; beyond 1 it needs NVLink's atomics
+using Channel = cuco_ray::Channel<Directive>;
+using Gemm = cuco_ray::Gemm<128, 0>;
+using cuco_ray::bf16, cuco_ray::Buffer;
 
-using cuco_ray::bf16;
-using Gemm = cuco_ray::Gemm<128, cluster>;
-using Sum = cuco_ray::GemmSum<Gemm, Directive>;
-
-__global__ void __launch_bounds__(Gemm::threads, 1)
-multiply_and_scatter(const __grid_constant__ Gemm gemm, const __grid_constant__ Sum sum, bf16* y) {
-  sum.reduce_scatter(gemm, y);
+__global__ void amax(const bf16* values, int64_t count, unsigned* result) {
+  float top = 0;
+  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+    top = fmaxf(top, fabsf(__bfloat162float(values[i])));
+  for (int lanes = 16; lanes; lanes /= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, lanes));
+  if (threadIdx.x % 32 == 0) atomicMax(result, __float_as_uint(top));
 }
 
-__global__ void __launch_bounds__(1024, 1) track_amax(const cuco_ray::Bf16x8* x, int64_t pieces, unsigned* amax) {
-  float most = 0;
-  for (int64_t i = threadIdx.x; i < pieces; i += blockDim.x) {
-    const cuco_ray::Bf16x8 values = x[i];
-#pragma unroll
-    for (int j = 0; j < 8; ++j) most = fmaxf(most, fabsf(values[j]));
-  }
-  for (int distance = 16; distance > 0; distance /= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, distance));
-  if (threadIdx.x % 32 == 0) atomicMax(amax, __float_as_uint(most));
+__global__ void __launch_bounds__(Gemm::threads, 1)
+multiply(const __grid_constant__ Gemm gemm, const __grid_constant__ Channel channel, Buffer<bf16> mine) {
+  auto round = channel.begin();
+  const int64_t n = gemm.n();
+  gemm.run([&](const cuco_ray::GemmTile& tile) {
+    round.await(tile, channel.others());
+    tile.scatter(channel.ranks, [&](int row, int peer) { return mine.on(peer) + row * n; }, cuco_ray::CachePolicy::streaming);
+  });
+  round.close(ncclCoopCta());
 }
 
 struct Kernel {
-  Sum sum;
-  cuco_ray::Tensor amax;
+  Channel channel;
+  Buffer<bf16> c;
+  Buffer<unsigned> ranges;
 
-  explicit Kernel(cuco_ray::Context& ctx)
-      : sum(ctx, ctx.dim("tokens"), ctx.dim("hidden"), {.chain = chain}), amax(ctx.scratch(sizeof(unsigned))) {}
+  explicit Kernel(cuco_ray::Context& ctx) : channel(ctx), c(ctx, "c"), ranges(Buffer<unsigned>::scratch(ctx, 2)) {}
 
   void step(cuco_ray::Context& ctx) {
-    const int64_t tokens = ctx.dim("tokens"), hidden = ctx.dim("hidden"), k = ctx.dim("inner") / ctx.ranks;
-    const Gemm gemm(ctx, {.a = ctx.tensor("x").as<bf16>(), .b = ctx.tensor("w").as<bf16>(), .m = tokens, .n = hidden, .k = k,
-                          .shares = ctx.ranks},
-                    {.tile_n = tile_n, .band = band, .split = true});
-    if (ctx.rank == 0)
-      track_amax<<<1, 1024, 0, ctx.stream>>>(ctx.tensor("x").as<cuco_ray::Bf16x8>(), tokens * k / 8, amax.as<unsigned>());
-    gemm.launch(multiply_and_scatter, ctx.stream, sum, ctx.tensor("y").as<bf16>());
+    const int64_t m = ctx.dim("m"), n = ctx.dim("n"), k = ctx.dim("k");
+    const bf16 *a = ctx.tensor("a").as<bf16>(), *b = ctx.tensor("b").as<bf16>();
+    if (ctx.rank == ctx.ranks - 1) {
+      amax<<<ctx.sms, 512, 0, ctx.stream>>>(a, m * k, ranges.data);
+      amax<<<ctx.sms, 512, 0, ctx.stream>>>(b, n * k, ranges.data + 1);
+    }
+    const Gemm gemm(ctx, {a, b, m, n, k}, {.band = 8, .pace = 70, .split = true});
+    gemm.launch(multiply, ctx.stream, channel, c + ctx.rank * m * n);
   }
 };
-// EVOLVE-BLOCK-END
 CUCO_KERNEL(Kernel)

@@ -1,24 +1,26 @@
+// Every rank multiplies a by b transposed, and all ranks gather the products.
 #include <cuco_ray/kernel.cuh>
-// EVOLVE-BLOCK-START
 #include <cuco_ray/channel.cuh>
 #include <cuco_ray/gemm.cuh>
 
 CUCO_DIRECTIVE(lsa, cta, after, peer, 65536);
-
-using cuco_ray::bf16, cuco_ray::Buffer;
 using Channel = cuco_ray::Channel<Directive>;
 using Gemm = cuco_ray::Gemm<128, 0>;
+using cuco_ray::bf16, cuco_ray::Buffer;
 
 __global__ void __launch_bounds__(Gemm::threads, 1) multiply(const __grid_constant__ Gemm gemm, bf16* mine) {
   gemm.run([&](const cuco_ray::GemmTile& tile) { tile.store(mine, gemm.n()); });
 }
 
-__global__ void __launch_bounds__(1024, 1) gather(Channel channel, Buffer<uint4> mine, int64_t words) {
+__global__ void __launch_bounds__(512) gather(Channel channel, Buffer<bf16> c, int64_t count) {
   auto round = channel.begin();
-  const int64_t each = (words + 8 * gridDim.x - 1) / (8 * gridDim.x) * 8;
-  const int64_t begin = min(blockIdx.x * each, words);
-  round.put(ncclCoopCta(), channel.others(), mine + begin, mine + begin, min(each, words - begin));
-  round.close(ncclCoopCta());
+  const int64_t begin = count / 8 * blockIdx.x / gridDim.x * 8, end = count / 8 * (blockIdx.x + 1) / gridDim.x * 8;
+  for (int hop = 1; hop < channel.ranks; ++hop) {
+    const int peer = (channel.rank + hop) % channel.ranks;
+    const auto part = c + (peer * count + begin);
+    round.get(ncclCoopCta(), peer, part.data, part, end - begin);
+  }
+  round.done_reading(ncclCoopCta());
 }
 
 struct Kernel {
@@ -29,11 +31,10 @@ struct Kernel {
 
   void step(cuco_ray::Context& ctx) {
     const int64_t m = ctx.dim("m"), n = ctx.dim("n"), k = ctx.dim("k");
-    const Buffer<bf16> mine = c + ctx.rank * m * n;
-    const Gemm gemm(ctx, {ctx.tensor("a").as<bf16>(), ctx.tensor("b").as<bf16>(), m, n, k}, {.split = true});
-    gemm.launch(multiply, ctx.stream, mine.data);
-    gather<<<ctx.sms, 1024, 0, ctx.stream>>>(channel, mine.as<uint4>(), m * n / 8);
+    const bf16 *a = ctx.tensor("a").as<bf16>(), *b = ctx.tensor("b").as<bf16>();
+    const Gemm gemm(ctx, {a, b, m, n, k}, {.band = 8, .split = true});
+    gemm.launch(multiply, ctx.stream, c.data + ctx.rank * m * n);
+    gather<<<ctx.sms, 512, 0, ctx.stream>>>(channel, c, m * n);
   }
 };
-// EVOLVE-BLOCK-END
 CUCO_KERNEL(Kernel)

@@ -1,50 +1,58 @@
+// Every rank computes 2x + 1, and all ranks gather the results.
 #include <cuco_ray/kernel.cuh>
-// EVOLVE-BLOCK-START
 #include <cuco_ray/channel.cuh>
 
 CUCO_DIRECTIVE(lsa, cta, fused, peer, 65536);
-
-using cuco_ray::Buffer;
 using Channel = cuco_ray::Channel<Directive>;
+using Floats = cuco_ray::Buffer<float>;
+constexpr int threads = 1024;
 
-__global__ void __launch_bounds__(1024, 1) clip_and_average(Channel channel, float* gradient, Buffer<float> sums, int64_t n) {
-  auto round = channel.begin();
-  const ncclCoopCta block;
-  const int rank = channel.rank, last = channel.ranks - 1, slot = blockIdx.x;
-  const int64_t each = (n + 32 * gridDim.x - 1) / (32 * gridDim.x) * 32;
-  const int64_t begin = min(blockIdx.x * each, n);
-  const int count = min(each, n - begin);
-  float* mine = gradient + begin;
-  const Buffer<float> part = sums + begin;
-  const auto add = [&](int i) { return (rank ? part[i] : 0.0f) + fminf(fmaxf(mine[i], -1.0f), 1.0f); };
+// Values 4q to 4q + 3 of a row of n, at any alignment.
+__device__ __forceinline__ float4 load_quad(const float* row, int q, int n) {
+  const float* at = row + 4 * q;
+  const int left = n - 4 * q;
+  if (left >= 4 && reinterpret_cast<uintptr_t>(at) % 16 == 0) return *reinterpret_cast<const float4*>(at);
+  return make_float4(at[0], left > 1 ? at[1] : 0, left > 2 ? at[2] : 0, left > 3 ? at[3] : 0);
+}
 
-  round.await(block, channel.others());
-  if (rank > 0) round.wait(block, rank - 1, slot);
-  if (rank < last) {
-    cuco_ray::for_batches<16>(block, count, add, [&](int i, float sum) { part.on(rank + 1)[i] = sum; });
-    round.signal(block, rank + 1, slot);
-    round.wait(block, last, slot);
-    cuco_ray::copy(block, mine, part.data, count);
-  } else {
-    const float scale = 1.0f / channel.ranks;
-    cuco_ray::for_batches<16>(block, count, add, [&](int i, float sum) {
-      mine[i] = sum * scale;
-      for (int peer : channel.others()) part.on(peer)[i] = sum * scale;
-    });
-    round.signal(block, channel.others(), slot);
+__device__ __forceinline__ void store_quad(float* row, int q, int n, float4 v) {
+  float* at = row + 4 * q;
+  const int left = n - 4 * q;
+  if (left >= 4 && reinterpret_cast<uintptr_t>(at) % 16 == 0) {
+    *reinterpret_cast<float4*>(at) = v;
+    return;
   }
-  round.leave(block);
+  at[0] = v.x;
+  if (left > 1) at[1] = v.y;
+  if (left > 2) at[2] = v.z;
+  if (left > 3) at[3] = v.w;
+}
+
+__device__ __forceinline__ float4 scale(float4 v) { return make_float4(2 * v.x + 1, 2 * v.y + 1, 2 * v.z + 1, 2 * v.w + 1); }
+
+__global__ void __launch_bounds__(threads) scale_gather(Channel channel, const float* x, Floats y, int n) {
+  auto round = channel.begin();
+  const auto cta = ncclCoopCta();
+  const Floats mine = y + int64_t(channel.rank) * n;
+  const int64_t quads = (n + 3) / 4;
+  const int begin = quads * blockIdx.x / gridDim.x, end = quads * (blockIdx.x + 1) / gridDim.x;
+  round.await(cta, channel.others());
+  if (channel.rank > 0) round.wait(cta, channel.rank - 1, 0);
+  cuco_ray::for_batches<4>(cta, end - begin, [&](int i) { return load_quad(x, begin + i, n); }, [&](int i, float4 v) {
+    for (int peer = 0; peer < channel.ranks; ++peer) store_quad(mine.on(peer), begin + i, n, scale(v));
+  });
+  if (channel.rank + 1 < channel.ranks) round.signal(cta, channel.rank + 1, 0, gridDim.x);
+  round.close(cta);
 }
 
 struct Kernel {
   Channel channel;
-  Buffer<float> sums;
+  Floats y;
 
-  explicit Kernel(cuco_ray::Context& ctx) : channel(ctx, ctx.sms), sums(Buffer<float>::scratch(ctx, ctx.dim("n"))) {}
+  explicit Kernel(cuco_ray::Context& ctx) : channel(ctx, 1), y(ctx, "y") {}
 
   void step(cuco_ray::Context& ctx) {
-    clip_and_average<<<ctx.sms, 1024, 0, ctx.stream>>>(channel, ctx.tensor("gradient").as<float>(), sums, ctx.dim("n"));
+    scale_gather<<<ctx.sms, threads, 0, ctx.stream>>>(channel, ctx.tensor("x").as<float>(), y, int(ctx.dim("n")));
   }
 };
-// EVOLVE-BLOCK-END
 CUCO_KERNEL(Kernel)

@@ -1,42 +1,64 @@
+// Every rank computes 2x + 1, and all ranks gather the results.
 #include <cuco_ray/kernel.cuh>
-// EVOLVE-BLOCK-START
 #include <cuco_ray/channel.cuh>
 
 CUCO_DIRECTIVE(lsa, cta, fused, peer, 65536);
-
-using cuco_ray::Buffer;
 using Channel = cuco_ray::Channel<Directive>;
-using Floats = cuco_ray::Vector16<float>;
+using Floats = cuco_ray::Buffer<float>;
+constexpr int threads = 1024;
 
-__global__ void __launch_bounds__(1024, 1) scale_and_gather(Channel channel, const float* x, Buffer<float> mine, int64_t n) {
+// Values 4q to 4q + 3 of a row of n, at any alignment.
+__device__ __forceinline__ float4 load_quad(const float* row, int q, int n) {
+  const float* at = row + 4 * q;
+  const int left = n - 4 * q;
+  if (left >= 4 && reinterpret_cast<uintptr_t>(at) % 16 == 0) return *reinterpret_cast<const float4*>(at);
+  return make_float4(at[0], left > 1 ? at[1] : 0, left > 2 ? at[2] : 0, left > 3 ? at[3] : 0);
+}
+
+__device__ __forceinline__ void store_quad(float* row, int q, int n, float4 v) {
+  float* at = row + 4 * q;
+  const int left = n - 4 * q;
+  if (left >= 4 && reinterpret_cast<uintptr_t>(at) % 16 == 0) {
+    *reinterpret_cast<float4*>(at) = v;
+    return;
+  }
+  at[0] = v.x;
+  if (left > 1) at[1] = v.y;
+  if (left > 2) at[2] = v.z;
+  if (left > 3) at[3] = v.w;
+}
+
+__device__ __forceinline__ float4 scale(float4 v) { return make_float4(2 * v.x + 1, 2 * v.y + 1, 2 * v.z + 1, 2 * v.w + 1); }
+
+__global__ void __launch_bounds__(threads) scale_gather(Channel channel, const float* x, Floats y, int n) {
   auto round = channel.begin();
-  const ncclCoopCta block;
-  const int64_t each = (n + 32 * gridDim.x - 1) / (32 * gridDim.x) * 32;
-  const int64_t begin = min(blockIdx.x * each, n);
-  const int count = min(each, n - begin), vectors = n % 4 ? 0 : count / 4;
-  round.await(block, channel.others());
-  cuco_ray::for_batches<4>(
-      block, vectors, [&](int i) { return Floats::at(x + begin + 4 * i); },
-      [&](int i, Floats values) {
-        const Floats scaled = Floats::of([&](int j) { return 2 * values[j] + 1; });
-        for (int rank : channel.all()) Floats::at(mine.on(rank) + begin + 4 * i) = scaled;
-      });
-  for (int i = 4 * vectors + threadIdx.x; i < count; i += blockDim.x)
-    for (int rank : channel.all()) mine.on(rank)[begin + i] = 2 * x[begin + i] + 1;
-  round.put(block, channel.others(), mine + begin, mine + begin, count);
-  round.close(block);
+  const auto cta = ncclCoopCta();
+  const Floats mine = y + int64_t(channel.rank) * n;
+  const int64_t quads = (n + 3) / 4;
+  const int begin = quads * blockIdx.x / gridDim.x, end = quads * (blockIdx.x + 1) / gridDim.x;
+  round.await(cta, channel.others());
+  cuco_ray::for_batches<4>(cta, end - begin, [&](int i) { return load_quad(x, begin + i, n); }, [&](int i, float4 v) {
+    for (int peer = 0; peer < channel.ranks; ++peer) store_quad(mine.on(peer), begin + i, n, scale(v));
+  });
+  round.signal(cta, channel.others(), blockIdx.x);
+  const int first = min(4 * begin, n), last = min(4 * end, n);
+  for (int hop = 1; hop < channel.ranks; ++hop) {
+    const int peer = (channel.rank + hop) % channel.ranks;
+    const Floats part = y + (int64_t(peer) * n + first);
+    round.wait(cta, peer, blockIdx.x);
+    round.get(cta, peer, part.data, part, last - first);
+  }
+  round.close(cta);
 }
 
 struct Kernel {
   Channel channel;
-  Buffer<float> y;
+  Floats y;
 
-  explicit Kernel(cuco_ray::Context& ctx) : channel(ctx), y(ctx, "y") {}
+  explicit Kernel(cuco_ray::Context& ctx) : channel(ctx, ctx.sms), y(ctx, "y") {}
 
   void step(cuco_ray::Context& ctx) {
-    const int64_t n = ctx.dim("n");
-    scale_and_gather<<<ctx.sms, 1024, 0, ctx.stream>>>(channel, ctx.tensor("x").as<float>(), y + ctx.rank * n, n);
+    scale_gather<<<ctx.sms, threads, 0, ctx.stream>>>(channel, ctx.tensor("x").as<float>(), y, int(ctx.dim("n")));
   }
 };
-// EVOLVE-BLOCK-END
 CUCO_KERNEL(Kernel)

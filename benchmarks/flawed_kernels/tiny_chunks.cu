@@ -1,43 +1,81 @@
+// Every rank squares its values, and rank r sums row r over the ranks.
 #include <cuco_ray/kernel.cuh>
-// EVOLVE-BLOCK-START
 #include <cuco_ray/channel.cuh>
 
-#include <cstring>
-
-CUCO_DIRECTIVE(lsa, cta, fused, peer, 64);
-
-using cuco_ray::Buffer, cuco_ray::fp8;
+CUCO_DIRECTIVE(lsa, cta, fused, peer, 512);
 using Channel = cuco_ray::Channel<Directive>;
+using Floats = cuco_ray::Buffer<float>;
+constexpr int threads = 1024;
+constexpr int chunk = Directive::granularity / sizeof(float4);
 
-__global__ void __launch_bounds__(1024, 1) cast_and_gather(Channel channel, const float* x, Buffer<fp8> mine, int64_t n) {
+// Values 4q to 4q + 3 of a row of n, at any alignment.
+__device__ __forceinline__ float4 load_quad(const float* row, int q, int n) {
+  const float* at = row + 4 * q;
+  const int left = n - 4 * q;
+  if (left >= 4 && reinterpret_cast<uintptr_t>(at) % 16 == 0) return *reinterpret_cast<const float4*>(at);
+  return make_float4(at[0], left > 1 ? at[1] : 0, left > 2 ? at[2] : 0, left > 3 ? at[3] : 0);
+}
+
+__device__ __forceinline__ void store_quad(float* row, int q, int n, float4 v) {
+  float* at = row + 4 * q;
+  const int left = n - 4 * q;
+  if (left >= 4 && reinterpret_cast<uintptr_t>(at) % 16 == 0) {
+    *reinterpret_cast<float4*>(at) = v;
+    return;
+  }
+  at[0] = v.x;
+  if (left > 1) at[1] = v.y;
+  if (left > 2) at[2] = v.z;
+  if (left > 3) at[3] = v.w;
+}
+
+__device__ __forceinline__ float4 square(float4 v) { return make_float4(v.x * v.x, v.y * v.y, v.z * v.z, v.w * v.w); }
+
+__global__ void __launch_bounds__(threads)
+square_scatter(Channel channel, const float* x, cuco_ray::Buffer<float4> inbox, float* y, int n) {
   auto round = channel.begin();
-  const ncclCoopCta block;
-  const int64_t each = (n + 128 * gridDim.x - 1) / (128 * gridDim.x) * 128;
-  const int64_t begin = min(blockIdx.x * each, n);
-  const int count = min(each, n - begin), quads = n % 4 ? 0 : count / 4;
-  cuco_ray::for_batches<4>(
-      block, quads, [&](int i) { return reinterpret_cast<const float4*>(x + begin)[i]; },
-      [&](int i, float4 v) {
-        const fp8 values[4] = {fp8(v.x), fp8(v.y), fp8(v.z), fp8(v.w)};
-        uint32_t word;
-        memcpy(&word, values, 4);
-        reinterpret_cast<uint32_t*>(mine.data + begin)[i] = word;
-      });
-  for (int i = 4 * quads + threadIdx.x; i < count; i += blockDim.x) mine[begin + i] = fp8(x[begin + i]);
-  round.put(block, channel.others(), mine + begin, mine + begin, count);
-  round.close(block);
+  const auto cta = ncclCoopCta();
+  const int rank = channel.rank, ranks = channel.ranks;
+  const int64_t quads = (n + 3) / 4;
+  const int begin = quads * blockIdx.x / gridDim.x, end = quads * (blockIdx.x + 1) / gridDim.x;
+  round.await(cta, channel.others());
+  __shared__ float4 stage[chunk];
+  for (int hop = 1; hop < ranks; ++hop) {
+    const int owner = (rank + hop) % ranks;
+    const float* row = x + int64_t(owner) * n;
+    for (int first = begin; first < end; first += chunk) {
+      const int count = min(chunk, end - first);
+      for (int i = threadIdx.x; i < count; i += threads) stage[i] = square(load_quad(row, first + i, n));
+      round.put(cta, owner, inbox + (rank * quads + first), static_cast<const float4*>(stage), count);
+      round.flush(cta);
+    }
+  }
+  round.signal(cta, channel.others(), blockIdx.x);
+  round.wait(cta, channel.others(), blockIdx.x);
+  const auto total = [&](int i) {
+    float4 sum = square(load_quad(x + int64_t(rank) * n, begin + i, n));
+    for (int hop = 1; hop < ranks; ++hop) {
+      const int sender = (rank + hop) % ranks;
+      const float4 v = inbox[sender * quads + begin + i];
+      sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w;
+    }
+    return sum;
+  };
+  cuco_ray::for_batches<3>(cta, end - begin, total, [&](int i, float4 v) { store_quad(y, begin + i, n, v); });
+  round.leave(cta);
 }
 
 struct Kernel {
   Channel channel;
-  Buffer<fp8> y;
+  cuco_ray::Buffer<float4> inbox;
 
-  explicit Kernel(cuco_ray::Context& ctx) : channel(ctx), y(ctx, "y") {}
+  explicit Kernel(cuco_ray::Context& ctx)
+      : channel(ctx, ctx.sms), inbox(cuco_ray::Buffer<float4>::scratch(ctx, ctx.ranks * ((ctx.dim("n") + 3) / 4))) {}
 
   void step(cuco_ray::Context& ctx) {
-    const int64_t n = ctx.dim("tokens") * ctx.dim("hidden");
-    cast_and_gather<<<ctx.sms, 1024, 0, ctx.stream>>>(channel, ctx.tensor("x").as<float>(), y + ctx.rank * n, n);
+    const int n = int(ctx.dim("n"));
+    const int blocks = ctx.sms;
+    square_scatter<<<blocks, threads, 0, ctx.stream>>>(channel, ctx.tensor("x").as<float>(), inbox, ctx.tensor("y").as<float>(), n);
   }
 };
-// EVOLVE-BLOCK-END
 CUCO_KERNEL(Kernel)

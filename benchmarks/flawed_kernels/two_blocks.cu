@@ -1,97 +1,78 @@
+// Every rank squares its values, and rank r sums row r over the ranks.
+#include <algorithm>
+
 #include <cuco_ray/kernel.cuh>
+#include <cuco_ray/channel.cuh>
 
-// EVOLVE-BLOCK-START
-#include <cuco_ray/channel_mailbox.cuh>
-
-#include "norm.cuh"
-
-CUCO_DIRECTIVE(lsa, thread, fused, peer, 16384);
-CUCO_KNOB(mail_tokens, 16, /* of */ 0, 4, 16, 32, 64, 128);      // up to so many, x is mailed to every peer
-CUCO_KNOB(read_tokens, 64, /* of */ 0, 32, 64, 128, 256, 1024);  // up to so many, each rank reads all of every x
-CUCO_KNOB(each, 2, /* of */ 1, 2, 4);                            // pieces of a row for each thread
-
-using cuco_ray::Buffer;
+CUCO_DIRECTIVE(lsa, cta, fused, peer, 65536);
 using Channel = cuco_ray::Channel<Directive>;
-using Mailbox = cuco_ray::Mailbox<Piece>;
+using Floats = cuco_ray::Buffer<float>;
+constexpr int threads = 1024;
 
-constexpr int threads_per_sm = each < 4 ? 1024 : 512;  // what the registers allow
-
-// One trip: the values carry their own flags, so nobody waits for a peer to enter the step or to leave it.
-template <int Ranks>
-__global__ void __launch_bounds__(1024, 1) mail(Channel channel, Mailbox box, const Piece* x, Norm norm) {
-  const auto own = [&](int row) { return x[row * norm.pieces + min(int(threadIdx.x), norm.pieces - 1)]; };
-  Piece mine = own(blockIdx.x);
-  auto round = channel.begin();
-  for (int row = blockIdx.x; row < norm.tokens; row += gridDim.x) {
-    if (row != blockIdx.x) mine = own(row);
-    norm.add_and_normalise<1>(row, [&](int piece) {
-      const int index = row * norm.pieces + piece;
-      box.send(round, channel.others(), index, mine);
-      Piece theirs[Ranks];
-#pragma unroll
-      for (int rank = 0; rank < Ranks; ++rank)
-        if (rank != channel.rank) theirs[rank] = box.receive(round, rank, index);
-      return sum_over_ranks<Ranks>([&](int rank) { return rank == channel.rank ? mine : theirs[rank]; });
-    });
-  }
-  round.leave(ncclCoopCta());
+// Values 4q to 4q + 3 of a row of n, at any alignment.
+__device__ __forceinline__ float4 load_quad(const float* row, int q, int n) {
+  const float* at = row + 4 * q;
+  const int left = n - 4 * q;
+  if (left >= 4 && reinterpret_cast<uintptr_t>(at) % 16 == 0) return *reinterpret_cast<const float4*>(at);
+  return make_float4(at[0], left > 1 ? at[1] : 0, left > 2 ? at[2] : 0, left > 3 ? at[3] : 0);
 }
 
-// Each rank sums everything, straight from the peers' x. With two ranks that is also the fewest bytes.
-template <int Ranks>
-__global__ void __launch_bounds__(1024 / each, threads_per_sm * each / 1024) read_all(Channel channel, Buffer<Piece> x, Norm norm) {
-  auto round = channel.begin();
-  round.await(ncclCoopCta(), channel.others());
-  for (int row = blockIdx.x; row < norm.tokens; row += gridDim.x)
-    norm.add_and_normalise<each>(row, [&](int piece) {
-      return sum_over_ranks<Ranks>([&](int rank) { return x.on(rank)[int64_t(row) * norm.pieces + piece]; });
-    });
-  round.done_reading(ncclCoopCta());
+__device__ __forceinline__ void store_quad(float* row, int q, int n, float4 v) {
+  float* at = row + 4 * q;
+  const int left = n - 4 * q;
+  if (left >= 4 && reinterpret_cast<uintptr_t>(at) % 16 == 0) {
+    *reinterpret_cast<float4*>(at) = v;
+    return;
+  }
+  at[0] = v.x;
+  if (left > 1) at[1] = v.y;
+  if (left > 2) at[2] = v.z;
+  if (left > 3) at[3] = v.w;
 }
 
-// Each rank sums its share of the columns, and reads the other shares from the ranks that summed them. A block
-// depends only on the blocks with its number.
-template <int Ranks>
-__global__ void __launch_bounds__(1024 / each, threads_per_sm * each / 1024)
-share_out(Channel channel, Buffer<Piece> x, Buffer<Piece> sums, Norm norm) {
+__device__ __forceinline__ float4 square(float4 v) { return make_float4(v.x * v.x, v.y * v.y, v.z * v.z, v.w * v.w); }
+
+__global__ void __launch_bounds__(threads)
+square_scatter(Channel channel, const float* x, cuco_ray::Buffer<float4> inbox, float* y, int n) {
   auto round = channel.begin();
-  const int share = norm.pieces / Ranks, rows = (norm.tokens - blockIdx.x + gridDim.x - 1) / gridDim.x;
-  round.await(ncclCoopCta(), channel.others());
-  for (int i = threadIdx.x; i < rows * share; i += blockDim.x) {
-    const int64_t row = blockIdx.x + i / share * gridDim.x, at = row * norm.pieces + channel.rank * share + i % share;
-    sums[row * share + i % share] = sum_over_ranks<Ranks>([&](int rank) { return x.on(rank)[at]; });
+  const auto cta = ncclCoopCta();
+  const int rank = channel.rank, ranks = channel.ranks;
+  const int64_t quads = (n + 3) / 4;
+  const int begin = quads * blockIdx.x / gridDim.x, end = quads * (blockIdx.x + 1) / gridDim.x;
+  round.await(cta, channel.others());
+  for (int hop = 1; hop < ranks; ++hop) {
+    const int owner = (rank + hop) % ranks;
+    const float* row = x + int64_t(owner) * n;
+    float4* to = inbox.on(owner) + rank * quads + begin;
+    cuco_ray::for_batches<4>(cta, end - begin, [&](int i) { return load_quad(row, begin + i, n); },
+                             [&](int i, float4 v) { to[i] = square(v); });
   }
-  round.signal(ncclCoopCta(), channel.others(), blockIdx.x);
-  round.wait(ncclCoopCta(), channel.others(), blockIdx.x);
-  for (int i = rows - 1; i >= 0; --i) {  // the latest sums are the likeliest to be in L2
-    const int row = blockIdx.x + i * gridDim.x;
-    norm.add_and_normalise<each>(row, [&](int piece) { return sums.on(piece / share)[int64_t(row) * share + piece % share]; });
-  }
-  round.leave(ncclCoopCta());
+  round.signal(cta, channel.others(), blockIdx.x);
+  round.wait(cta, channel.others(), blockIdx.x);
+  const auto total = [&](int i) {
+    float4 sum = square(load_quad(x + int64_t(rank) * n, begin + i, n));
+    for (int hop = 1; hop < ranks; ++hop) {
+      const int sender = (rank + hop) % ranks;
+      const float4 v = inbox[sender * quads + begin + i];
+      sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w;
+    }
+    return sum;
+  };
+  cuco_ray::for_batches<3>(cta, end - begin, total, [&](int i, float4 v) { store_quad(y, begin + i, n, v); });
+  round.leave(cta);
 }
 
 struct Kernel {
-  int blocks;  // all resident at once
   Channel channel;
-  Mailbox box;
-  Buffer<Piece> x, sums;
+  cuco_ray::Buffer<float4> inbox;
 
   explicit Kernel(cuco_ray::Context& ctx)
-      : blocks(std::clamp(threads_per_sm / Norm(ctx).threads(each), 1, 2)), channel(ctx, blocks),
-        box(ctx, mail_tokens * Norm(ctx).pieces), x(ctx, "x"), sums(ctx, ctx.scratch(ctx.tensor("x").bytes / ctx.ranks)) {}
+      : channel(ctx, ctx.sms), inbox(cuco_ray::Buffer<float4>::scratch(ctx, ctx.ranks * ((ctx.dim("n") + 3) / 4))) {}
 
   void step(cuco_ray::Context& ctx) {
-    const Norm norm(ctx);
-    const int grid = std::min(norm.tokens, blocks), threads = norm.threads(each);
-    with_ranks(ctx.ranks, [&]<int Ranks>() {
-      if (norm.tokens <= mail_tokens)
-        mail<Ranks><<<std::min(norm.tokens, ctx.sms), norm.threads(1), 0, ctx.stream>>>(channel, box, x.data, norm);
-      else if (Ranks == 2 || norm.tokens <= read_tokens)
-        read_all<Ranks><<<grid, threads, 0, ctx.stream>>>(channel, x, norm);
-      else
-        share_out<Ranks><<<grid, threads, 0, ctx.stream>>>(channel, x, sums, norm);
-    });
+    const int n = int(ctx.dim("n"));
+    const int blocks = std::min(ctx.sms, n / (threads * 256) + 1);
+    square_scatter<<<blocks, threads, 0, ctx.stream>>>(channel, ctx.tensor("x").as<float>(), inbox, ctx.tensor("y").as<float>(), n);
   }
 };
-// EVOLVE-BLOCK-END
 CUCO_KERNEL(Kernel)

@@ -58,6 +58,7 @@ class Event:
     bytes: int = 0
     accesses: int = 0  # the loads or stores that move them; none for a put or a copy
     threads: int = 0  # that make those
+    scattered: int = 0  # of those, the ones whose first access leaves a gap to that of the thread before
     label: str = ""  # what a wait is for
 
     @property

@@ -18,7 +18,7 @@ from cuco_ray.model.trace import Event, Task, Trace
 from cuco_ray.model.verdict import Verdict
 
 PROBES = Path(__file__).with_name("profiling.cuh")
-TRACED_STEPS = 5  # the one of median length is shown
+TRACED_STEPS = 15  # the one whose length is nearest to the judged time is shown
 
 Steps = Sequence[Sequence[dict[str, Any]]]  # by step, then rank: what runner/steps.cpp replies
 
@@ -73,8 +73,7 @@ class Profiler:
     def _trace(self, build: Build | None, judged_us: float) -> Trace:
         if not self._failure:
             try:
-                traces = sorted((read(step, self._hardware.sms) for step in self._run(build)), key=lambda t: t.total_us)
-                return traces[len(traces) // 2]
+                return read(min(self._run(build), key=lambda step: abs(_length(step) - judged_us)), self._hardware.sms)
             except (Trouble, LookupError, TypeError, ValueError) as trouble:  # the last three: a garbled reply
                 self._failure = f"The GPU gave no timeline. {trouble}"
         return Trace(self._hardware.ranks, self._hardware.sms, judged_us, ())
@@ -83,7 +82,11 @@ class Profiler:
 def read(ranks: Sequence[dict[str, Any]], sms: int) -> Trace:
     tasks = [task for rank, reply in enumerate(ranks) for task in _tasks(rank, reply["marks"])]
     events = [event for rank, reply in enumerate(ranks) for event in _events(rank, reply, tasks)]
-    return Trace(len(ranks), sms, max(0.001, *(reply["marks"][-1][1] for reply in ranks)), tasks, events)
+    return Trace(len(ranks), sms, _length(ranks), tasks, events)
+
+
+def _length(ranks: Sequence[dict[str, Any]]) -> float:
+    return float(max(0.001, *(reply["marks"][-1][1] for reply in ranks)))
 
 
 def _tasks(rank: int, marks: list[list[Any]]) -> Iterator[Task]:

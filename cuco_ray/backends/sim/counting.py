@@ -26,7 +26,7 @@ from cuco_ray.judge import plan
 from cuco_ray.judge.cases import CaseMaker
 from cuco_ray.judge.profile import summary
 from cuco_ray.judge.profile.bound import Rates, link_us
-from cuco_ray.judge.profile.diagnoses import OF_SMALL_SIZES, beside_larger, dearest, diagnose
+from cuco_ray.judge.profile.diagnoses import beside_larger, dearest, diagnose
 from cuco_ray.judge.profile.evidence import Evidence
 from cuco_ray.judge.profile.projection import COLLECTIVE_US, projected
 from cuco_ray.judge.profile.traffic_flaws import excess_traffic, read_by_tiles
@@ -180,7 +180,7 @@ class _Counter:
     def diagnoses(self, baseline: "_Counter", total_us: float) -> list[Diagnosis]:
         """Each costs the same share of the measured step as of the modelled one."""
         found = self._diagnoses(self._dims, baseline, total_us)
-        if self._largest != self._dims and any(one.flaw in OF_SMALL_SIZES for one in found):
+        if self._largest != self._dims:
             return beside_larger(found, self._diagnoses(self._largest, baseline, total_us))
         return found
 

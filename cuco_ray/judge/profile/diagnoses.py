@@ -11,6 +11,7 @@ _LOOKS = (
     traffic_flaws.sent_twice,
     traffic_flaws.tiny_chunks,
     traffic_flaws.narrow_accesses,
+    traffic_flaws.scattered_accesses,
     traffic_flaws.few_senders,
     traffic_flaws.ranks_take_turns,
     traffic_flaws.peers_in_turn,
@@ -65,8 +66,9 @@ _SYMPTOMS = {
     "too few threads": ("few senders", "no overlap", "peers in turn"),
 }
 _EXPLAINS = 3  # times its own cost
-OF_SMALL_SIZES = {"few senders", "uneven blocks"}  # as when all the data is one chunk
-_OF_LOOPS = {"data sent twice", "tiny chunks", "needless barrier", "many fences"}  # a loop of one turn hides them
+_OF_SMALL_SIZES = {"few senders", "uneven blocks"}  # as when all the data is one chunk
+# A loop of one turn hides these.
+_OF_LOOPS = {"data sent twice", "tiny chunks", "uncoalesced", "needless barrier", "many fences"}
 
 
 def diagnose(evidence: Evidence) -> list[Diagnosis]:
@@ -76,7 +78,7 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
 def beside_larger(own: Iterable[Diagnosis], larger: Sequence[Diagnosis]) -> list[Diagnosis]:
     """Those of a tiny shape, less what is only due to its size, and then what a larger shape adds."""
     confirmed = {one.flaw for one in larger}
-    kept = [one for one in own if one.flaw in confirmed or one.flaw not in OF_SMALL_SIZES]
+    kept = [one for one in own if one.flaw in confirmed or one.flaw not in _OF_SMALL_SIZES]
     known = {name for one in kept for name in (one.flaw, *_SYMPTOMS.get(one.flaw, ()))}
     return [*kept, *(one for one in larger if one.flaw in _OF_LOOPS - known)][:_MOST]
 

@@ -13,6 +13,7 @@ from cuco_ray.wording import count, size
 
 _EXCESS = 1.4  # times the baseline's traffic
 _TINY_BYTES = 1024
+_BULK_BYTES = 32 << 10  # from a rank; with less, a step is bound by latency
 _LARGEST_TILE_BYTES = 128 * 256 * 4
 
 
@@ -135,6 +136,25 @@ def narrow_accesses(step: Evidence) -> Diagnosis | None:
     )
 
 
+def scattered_accesses(step: Evidence) -> Diagnosis | None:
+    transfers = [event for event in step.transfers() if event.accesses and 4 * event.scattered > 3 * event.threads]
+    moved, accesses = sum(event.bytes for event in transfers), sum(event.accesses for event in transfers)
+    if moved < max(_BULK_BYTES * step.trace.ranks, sum(event.bytes for event in step.transfers()) / 2):
+        return None
+    cost = sum(step.path_us(*WORK, "link", task=task) for task in {event.task for event in transfers}) / 2
+    if cost < 0.1 * step.total:
+        return None
+    return Diagnosis(
+        flaw="uncoalesced",
+        finding="The loads or stores to peers are uncoalesced: neighbouring threads use addresses that lie far apart.",
+        evidence=f"{size(moved)} move{step.at(transfers)} in pieces of {moved / accesses:.0f} bytes, each in a "
+        "32-byte sector of its own, so a warp's access becomes up to 32 transactions.",
+        suggestion="Let thread t of a warp take element t, and stride by the block's width. Transpose through shared "
+        "memory if the layout demands it.",
+        cost_us=cost,
+    )
+
+
 def few_senders(step: Evidence) -> Diagnosis | None:
     found = []
     for number, task in step.long_tasks:
@@ -145,7 +165,7 @@ def few_senders(step: Evidence) -> Diagnosis | None:
         moved, each = sum(e.bytes for e in transfers), sum(e.accesses for e in transfers) / sum(threads.values())
         if task.tensor_flops and sum(threads.values()) > max(task.blocks, 32):
             continue  # spare warps send beside the product
-        if 4 * sum(threads.values()) > task.blocks * task.threads or each < 4:
+        if 4 * sum(threads.values()) > task.blocks * task.threads or each < 4 or moved < _TINY_BYTES:
             continue
         cost = min(step.path_us(*WORK, task=number), end - start - moved / step.rates.link)
         if cost >= 0.08 * step.total:

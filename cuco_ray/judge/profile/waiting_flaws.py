@@ -9,6 +9,7 @@ from cuco_ray.model.profile import Diagnosis
 from cuco_ray.model.trace import Event
 from cuco_ray.wording import count
 
+_JITTER_US = 12  # ranks that share a GPU drift up to 9 µs apart with the same work
 _DOING = {"sleep": "sleeps", "compute": "computes", "memory": "loads and stores", "fetch": "reads from peers"}
 
 
@@ -62,7 +63,8 @@ def late_rank(step: Evidence) -> Diagnosis | None:
         cost = min(cost, step.path_us("sleep", rank=late) + _untiled_excess(step, late))
     if step.trace.path:  # the last to be served waits longest, but nobody is late
         cost = min(cost, -3 * _lateness([_busy(step, rank) for rank in range(step.trace.ranks)], late))
-    if cost < max(0.1 * step.total, 2 * step.rates.link_latency_us):
+    jitter = 2 * step.rates.link_latency_us if step.trace.path else min(_JITTER_US, 0.3 * step.total)
+    if cost < max(0.1 * step.total, jitter):
         return None
     waiter = max(range(step.trace.ranks), key=step.stalls.__getitem__)
     waits = [event for event in step.events("wait", rank=waiter) if event.peer in (late, -1)]

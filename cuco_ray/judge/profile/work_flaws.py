@@ -1,6 +1,6 @@
 """Flaws in how much work a kernel does, and how it is spread over the SMs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from cuco_ray.judge.profile import periods
 from cuco_ray.judge.profile.evidence import WORK, Evidence
@@ -59,6 +59,11 @@ def uneven_blocks(step: Evidence) -> Diagnosis | None:
         times = {block: periods.length(events) for block, events in blocks.items()}
         slowest = max(times, key=times.__getitem__, default=0)
         most, mean = times.get(slowest, 0), sum(times.values()) / min(task.blocks, step.trace.sms)
+        fetched = Counter[int]()
+        for event in step.events("fetch", task=number):
+            fetched[event.block] += event.bytes
+        if 0 < fetched[slowest] <= 1.25 * fetched.total() / task.blocks:
+            continue  # it has its fair share, and only comes last in the link's queue
         others = max((us for block, us in times.items() if block != slowest), default=0)
         least = step.least(task) if most > 2 * others else 0.12 * step.total
         if most >= min(1.8 * mean, 2 * others) and (cost := most - mean) >= least:

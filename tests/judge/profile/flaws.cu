@@ -2,7 +2,7 @@
 #include "scale.cuh"
 
 enum { none, sent_twice, read_twice, tiny_chunks, one_sender, turns, one_peer, compute_first, late, more_work,
-       barrier, fences, sleeps, one_block, one_warp, one_worker, owners };
+       barrier, fences, sleeps, one_block, one_warp, one_worker, strided, owners };
 
 __global__ void flawed(Step s, int flaw) {
   if (flaw == late && s.rank == 1) __nanosleep(6000);
@@ -47,6 +47,10 @@ __global__ void flawed(Step s, int flaw) {
     FOR_EACH(i, s.n) s.push(i, s.value(i)), __threadfence_system();
   } else if (flaw == one_worker) {
     for (int64_t i = threadIdx.x; blockIdx.x == 0 && i < s.n; i += blockDim.x) s.push(i, s.value(i));
+  } else if (flaw == strided) {
+    const int64_t first = 16 * (blockIdx.x * blockDim.x + threadIdx.x), stride = 16 * gridDim.x * blockDim.x;
+    for (int64_t run = first; run < s.n; run += stride)
+      for (int64_t i = run; i < run + 16 && i < s.n; ++i) s.push(i, s.value(i));
   } else if (flaw == owners) {  // each piece of every row has one owner, so at small sizes rank 0 does it all
     for (int row = 0; row < s.ranks; ++row)
       FOR_EACH(i, s.n) {

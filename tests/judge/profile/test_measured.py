@@ -150,6 +150,12 @@ def test_traffic_is_spread_as_at_the_timed_shape_though_a_miniature_has_one_owne
     assert (there, back) == pytest.approx((6 << 17, 6 << 17), rel=0.01)
 
 
+def test_the_miniature_shows_uncoalesced_stores(start, flaws):
+    job, evaluator, hardware = start("strided")
+    profile = counting.completed(evaluator.judge(kernel(40), "full").profile, job, hardware, flaws.source)
+    assert profile.diagnoses[0].flaw == "uncoalesced"
+
+
 @pytest.mark.parametrize("link", ["none", "auto"])
 def test_the_simulator_models_its_own_links_and_projects_only_to_one_that_is_named(flaws, link):
     assert flaws.verdict("sent_twice", judge=JudgeSettings(link=link)).projection is None

@@ -8,6 +8,7 @@ namespace {
 
 constexpr size_t kMostInLane = 256;   // further events of one kind in one block lengthen the last
 constexpr uint64_t kWorkBlocks = 64;  // fewer basic blocks, with no plain access, only lead to the next poll
+constexpr size_t kSector = 32;        // bytes that memory moves as one
 constexpr double kGap = 0.05;         // work that is less far apart is one event
 
 // What a block moves to or from one peer, until the next fence or signal.
@@ -16,6 +17,7 @@ struct Message {
   std::bitset<1024> threads;
   double cut_at = INFINITY;
   Key cut_by = 0;
+  std::pair<int, size_t> newest{-2, 0};  // the last thread to join in, and where it began
 };
 
 struct BlockTrace {
@@ -197,7 +199,7 @@ void waited(int peer, double since, const char* what) {
   if (what) event.label = what;
 }
 
-void moved(int peer, bool outwards, size_t bytes, double end) {
+void moved(int peer, bool outwards, size_t bytes, double end, size_t offset) {
   BlockTrace& block = block_trace();
   auto [entry, fresh] = block.messages.try_emplace({peer, outwards});
   Message& message = entry->second;
@@ -207,7 +209,10 @@ void moved(int peer, bool outwards, size_t bytes, double end) {
   event.start = std::min(event.start, self->time - origin), event.end = std::max(event.end, end - origin);
   event.bytes += bytes, ++event.accesses, ++block.moves;
   if (std::find(uncharged.begin(), uncharged.end(), message.event) == uncharged.end()) uncharged.push_back(message.event);
-  if (!message.threads[self->index]) message.threads[self->index] = true, event.threads = message.threads.count();
+  if (message.threads[self->index]) return;
+  message.threads[self->index] = true, event.threads = message.threads.count();
+  const auto [thread, at] = std::exchange(message.newest, {self->index, offset});
+  event.scattered += thread + 1 == self->index && bytes < kSector && offset >= at + kSector;
 }
 
 void sent(int peer, bool outwards, size_t bytes, double start, double end) {

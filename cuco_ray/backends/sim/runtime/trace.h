@@ -39,7 +39,7 @@ void slept();
 void backs_off(double microseconds);  // in any step: a poll fails only while a peer is late
 void fenced(bool system);
 void waited(int peer, double since, const char* what);
-void moved(int peer, bool outwards, size_t bytes, double end);  // by a thread, or a copy that it starts
+void moved(int peer, bool outwards, size_t bytes, double end, size_t offset = 0);  // by a thread, or a copy that it starts
 void sent(int peer, bool outwards, size_t bytes, double start, double end);  // a message of its own
 void touched(const Allocation& memory, size_t bytes, int how);
 void signalled();

@@ -117,7 +117,7 @@ void count_data(const Allocation& memory, size_t offset, size_t bytes, int how) 
   counted.bytes += bytes, counted.reads = !writes;
   use(memory, offset, bytes, writes, how & kStrong ? nullptr : &counted);
   if (self->block)
-    moved(peer, writes, bytes, writes ? self->block->drained : std::max(spent.not_before, self->time + 2 * machine.lsa_latency));
+    moved(peer, writes, bytes, writes ? self->block->drained : std::max(spent.not_before, self->time + 2 * machine.lsa_latency), offset);
 }
 
 }  // namespace
