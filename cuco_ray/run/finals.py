@@ -11,6 +11,7 @@ from cuco_ray.model.verdict import Verdict
 from cuco_ray.store.journal import Journal
 from cuco_ray.store.reader import Reader
 
+LEAD = 1.002  # over the champion, to be worth the deeper checks: no measurement can confirm less
 _MAX_FALLBACKS = 5  # each further try is another chance for a false win
 
 Measure = Callable[[Trial], Awaitable[Verdict | None]]  # None: it cannot be measured now
@@ -87,8 +88,9 @@ def _interval(verdict: Verdict) -> tuple[float, float]:
 
 
 def _may_tie(trial: Trial, leader: Trial, final: Verdict) -> bool:
-    """Not if both have one time with no noise, as modelled ones do: measuring again would change nothing."""
-    return _interval(trial.verdict)[1] > min(_interval(leader.verdict)[0], _interval(final)[0])
+    """A time with no noise, as a modelled one, must lead: measuring it again would change nothing."""
+    low, high = _interval(trial.verdict)
+    return high > min(_interval(leader.verdict)[0], _interval(final)[0]) * (LEAD if low == high else 1)
 
 
 def _why_not(trial: Trial, final: Verdict) -> str:

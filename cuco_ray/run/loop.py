@@ -20,6 +20,7 @@ from cuco_ray.model.plan import Plan
 from cuco_ray.model.result import Ending, Exchange, Trial
 from cuco_ray.model.verdict import Depth, Verdict
 from cuco_ray.run.faults import ATTEMPTS, Fault, cancel, retrying
+from cuco_ray.run.finals import LEAD
 from cuco_ray.run.ledger import Ledger
 from cuco_ray.run.pacing import Pace
 from cuco_ray.run.pool import Ask, Pool, World, kind_of
@@ -91,8 +92,8 @@ class Evolution:
         topology = self._world[1].topology
         here = (trial for trial in self._journal.leaders(quick=True) if trial.verdict.topology == topology)
         leader = next((trial for trial in here if not trial.final or trial.final.beats_baseline), None)
-        unchecked = leader and not leader.final and leader.verdict.depth == "quick" and (leader.verdict.score or 0) > 1
-        return leader if unchecked else None
+        unchecked = leader and not leader.final and leader.verdict.depth == "quick"
+        return leader if leader and unchecked and self._judging.would_lead(leader.verdict) else None
 
     async def _check_leaders(self) -> None:
         while leader := self._unchecked_leader():
@@ -206,7 +207,7 @@ class Judging:
 
     def __init__(self, job: Job, pool: Pool, in_flight: int = 1) -> None:
         self.job, self.pool, self.pace = job, pool, Pace(pool, in_flight)
-        # By topology: the champion's score, and those of would-be champions that the simulator is looking at.
+        # By topology: the score to beat, and those of would-be champions that the simulator is looking at.
         self._best: dict[str, float] = defaultdict(lambda: 1.0)
         self._claims: dict[str, dict[asyncio.Event, float]] = defaultdict(dict)
         self.in_rounds = False  # then only a round's fastest kernel gets the full check, when the round is over
@@ -273,9 +274,9 @@ class Judging:
                 with self.pace.evaluate.timing():
                     verdict = _sound(await call(cascade.evaluate, built, depth, to_beat))
             for settled in claims if verdict.depth == "quick" else ():
-                if (verdict.score or 0) > self._best[topology]:
+                if self.would_lead(verdict):
                     await settled.wait()
-            if verdict.depth != "quick" or not claims or (verdict.score or 0) <= self._best[topology]:
+            if verdict.depth != "quick" or not claims or not self.would_lead(verdict):
                 return verdict
 
     async def _evaluate_in_round(self, built: Build, depth: Depth, hardware: Hardware) -> Verdict:
@@ -287,9 +288,12 @@ class Judging:
         self._fastest[topology] = max(to_beat, verdict.score or 0) if depth == "quick" else 0
         return verdict
 
+    def would_lead(self, verdict: Verdict) -> bool:
+        return (verdict.score or 0) > self._best[verdict.topology]
+
     def crown(self, verdict: Verdict) -> None:
         if verdict.depth != "quick" and verdict.score:
-            self._best[verdict.topology] = max(self._best[verdict.topology], verdict.score)
+            self._best[verdict.topology] = max(self._best[verdict.topology], verdict.score * LEAD)
 
 
 def _sound(verdict: Verdict) -> Verdict:

@@ -47,3 +47,11 @@ def test_a_runner_up_gets_the_full_check_only_if_the_faster_kernel_falls(found, 
         return await asyncio.gather(judging.judge("2.0"), judging.judge("1.5"))
 
     assert asyncio.run(both())[1].depth == depth
+
+
+def test_a_lead_that_no_measurement_could_confirm_gets_no_full_check():
+    async def in_turn():
+        judging = Judging(JOB.model_copy(update={"backend": "sim"}), Pool(None))
+        return [(await judging.judge(source)).depth for source in ("2.0", "2.001", "2.01")]
+
+    assert asyncio.run(in_turn()) == ["full", "quick", "full"]
