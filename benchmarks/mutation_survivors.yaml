@@ -78,8 +78,6 @@ Nothing that follows in the block touches the puts' sources:
 - 'cuco_ray/channel_link.cuh: «group.sync() → (void)0» #3'
 These kernels mail one word at a time, so the second is padding:
 - 'cuco_ray/channel_mailbox.cuh: * i], stamp | bits[2 * i« + 1 → »'
-It only changes which tensor map is prefetched:
-- 'cuco_ray/gemm_hopper.cuh: ng) ptx::tma_prefetch(b_«[kind] → [(kind) + 1]»'
 The put that follows waits for the same peers:
 - 'cuco_ray/collectives_kernels.cuh: «round.await(block, to) → (void)0»'
 Under LSA there are no puts to flush, and the block has just met:

@@ -101,7 +101,7 @@ template <class D> class Channel {
 template <class D> class Round {
  public:
   const Channel<D>& channel;
-  const uint64_t number;  // 1 in the channel's first round
+  const detail::RoundNumber number;  // converts to uint64_t, and is 1 in the channel's first round
 
   // Copies `count` elements to each peer's `to`, once that peer is ready. The group is synchronised first, so `from`
   // may be what it has just written. Issuers take chunks of D::granularity bytes in turn. The data is known to have
@@ -201,13 +201,13 @@ template <class D> class Round {
   Ranks nearly_ready_;  // known to have opened the one before
 
   __device__ __forceinline__ Round(const Channel<D>& owner, bool first)
-      : channel(owner), number(owner.link_.counter(rounds) + 1), ready_(owner.rank), nearly_ready_(owner.rank) {
+      : channel(owner), number(&owner.link_.counter(rounds)), ready_(owner.rank), nearly_ready_(owner.rank) {
     // No fence: this publishes only what earlier kernels did.
     if (block() != 0) return;
-    link().share(ncclCoopCta(), channel.others(), [&](int peer) {
-      if (first) link().advance(peer, ready_slot, number);
-      else link().raise(peer, ready_slot, number, cuda::memory_order_relaxed);
-    });
+    const auto tell = [&](auto action) { link().share(ncclCoopCta(), channel.others(), action); };
+    if (first && !Channel<D>::uses_gin && link().peer_atomics)  // adding need not wait for the number
+      tell([&](int peer) { detail::add_relaxed(link().flag_at(peer, ready_slot), 1); });
+    else tell([&](int peer) { link().raise(peer, ready_slot, number, cuda::memory_order_relaxed); });
   }
 
   template <class Group> __device__ __forceinline__ void raise(Group group, Ranks peers, int slot, int parts, cuda::memory_order order) {
@@ -227,11 +227,12 @@ template <class D> class Round {
     // Whatever the grid, its blocks add up to `whole`. The last block starts last, so its waiting starves no other.
     constexpr uint64_t whole = uint64_t{1} << 24;
     const bool last = block() == blocks() - 1;
-    const uint64_t closes = last ? link().counter(closed_rounds) + 1 : 0;
+    const uint64_t closed = last ? link().counter(closed_rounds) : 0;
     group.sync();
     link().share(group, channel.direct(),
                  [&](int peer) { link().add(peer, done_slot, last ? whole - (blocks() - 1) : 1, whole, order); });
     if (!last) return;
+    const uint64_t closes = closed + 1;  // only now, so that the load overlaps the fence
     if constexpr (Channel<D>::uses_gin) {
       link().poll(group, channel.rank, "close() from every block", done_slot, closes * whole);
       link().share(group, channel.all().without(channel.direct()),

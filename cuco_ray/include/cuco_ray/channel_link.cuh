@@ -14,6 +14,17 @@ __device__ __forceinline__ void add_relaxed(uint64_t& word, uint64_t amount) {
   asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(__cvta_generic_to_global(&word)), "l"(amount) : "memory");
 }
 
+// One more than a counter. A kernel starts by loading it, and must not wait for that until it needs the number. So the 1
+// is added late, and the address seems to differ among threads, or the value would go to a uniform register at once.
+class RoundNumber {
+ public:
+  __device__ __forceinline__ explicit RoundNumber(const uint64_t* counter) : before_(counter[threadIdx.x >= blockDim.x]) {}
+  __device__ __forceinline__ operator uint64_t() const { return before_ + 1; }
+
+ private:
+  uint64_t before_;
+};
+
 // Every rank has a flag for each slot and sender. Slots start at `first_slot`; the negative ones are the channel's.
 template <class D> class Link {
  public:
@@ -65,12 +76,6 @@ template <class D> class Link {
     SystemWord(flag_at(peer, slot)).store(value, order);
   }
 
-  // The same for a flag that holds value - 1. On LSA it does not wait until `value` has been loaded.
-  __device__ __forceinline__ void advance(int peer, int slot, uint64_t value) const {
-    if (uses_gin || !peer_atomics) raise(peer, slot, value, cuda::memory_order_relaxed);
-    else add_relaxed(flag_at(peer, slot), 1);
-  }
-
   // Adds to this rank's flag at a direct peer, who waits only for multiples of `whole`.
   __device__ __forceinline__ void add(int peer, int slot, uint64_t part, uint64_t whole, cuda::memory_order order) const {
     const bool relaxed = order == cuda::memory_order_relaxed;
@@ -94,9 +99,13 @@ template <class D> class Link {
   // A thread for each peer, so that their fences and round trips overlap.
   template <class Group, class Action>
   __device__ __forceinline__ void share(Group group, Ranks peers, Action action) const {
+    if constexpr (std::is_same_v<Group, ncclCoopThread>) {
+      for (int peer : peers & Ranks::range(0, ranks)) action(peer);
+    } else {
 #pragma unroll 1
-    for (int peer = group.thread_rank(); peer < ranks; peer += group.size())
-      if (peers.has(peer)) action(peer);
+      for (int peer = group.thread_rank(); peer < ranks; peer += group.size())
+        if (peers.has(peer)) action(peer);
+    }
   }
 
   template <class Group>

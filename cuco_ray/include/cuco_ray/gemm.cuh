@@ -62,10 +62,6 @@ enum class GemmPath { best, portable };
 
 namespace detail {
 
-struct Idle {
-  __device__ __forceinline__ bool operator()(const GemmCrew&) const { return false; }
-};
-
 template <class Loop, class Finish> struct Finished {
   const Loop& loop;
   Finish finish;

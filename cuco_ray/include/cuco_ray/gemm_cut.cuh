@@ -37,10 +37,17 @@ template <int TileM, Activation Act, class Format> struct HopperCut {
   }
   int stages_that_fit(int of_width) const { return std::min(stage_room() / stage_bytes(of_width), max_stages); }
 
-  // Pairs spare loads, but waste a block on each share with an odd number of tile rows.
+  // The stages hide a trip to L2, but not one to a memory that is busy with stores. Prefetches cost the copy engine
+  // what loads do, so they pay only where it has time to spare.
+  bool prefetches(const Problem& p, int cluster) const {
+    return load_clocks(width, p, cluster) < slice_clocks(width) * 15 / 16 && (cluster > 1 || !Format::b_by_k);
+  }
+
+  // Pairs spare loads, but start later, and waste a block on each share with an odd number of tile rows.
   static int best_cluster(const Problem& p, int sms) {
     const int64_t down = ceil_div<int64_t>(p.m / p.shares, TileM);
-    return straddles(p) && sms % 2 == 0 && (down % 2 == 0 || down > 8) ? 2 : 1;
+    if (sms % 2) return 1;
+    return (straddles(p) ? down % 2 == 0 || down > 8 : down % 2 == 0 && p.k >= 64 * slice) ? 2 : 1;
   }
 
   static HopperCut best(const Problem& p, const GemmTuning& tuning, int cluster, int sms) {
@@ -60,10 +67,13 @@ template <int TileM, Activation Act, class Format> struct HopperCut {
   // Rows in memory that straddle cache lines take two requests each.
   static bool straddles(const Problem& p) { return ((Format::a_by_k ? p.m : p.k) | (Format::b_by_k ? p.n : p.k)) * sizeof(In) % 128; }
 
+  // An SM takes in about 56 bytes a clock, in units of 64.
+  static int load_clocks(int width, const Problem& p, int cluster) { return (TileM + width) * (!straddles(p) ? 23 : cluster > 1 ? 26 : 31) / 10; }
+
   // A slice is bound by the tensor cores, by the rate of loads or by their latency. The constants are fitted on an H200.
   int64_t wave_clocks(int of_width, const Problem& p, int cluster) const {
-    const int math = slice_clocks(of_width), loads = straddles(p) ? 4 * (TileM + of_width / cluster) : stage_bytes(of_width) / 64;
-    return ceil_div<int64_t>(p.k, slice) * (std::max({math, loads, (2100 + math) / stages_that_fit(of_width)}) + 32) + 2000;
+    const int math = slice_clocks(of_width), latency = ((straddles(p) ? 2300 : 2000) + math) / stages_that_fit(of_width);
+    return ceil_div<int64_t>(p.k, slice) * (std::max({math, load_clocks(of_width, p, cluster), latency}) + 16) + 1000;
   }
 
   static HopperCut of_width(int width, const Problem& p, bool split, int cluster, int clusters) {
@@ -74,7 +84,7 @@ template <int TileM, Activation Act, class Format> struct HopperCut {
     cut.clocks = whole + (left ? wave : 0);
     if (!split || left == 0 || left > share || turns < clusters || turns > INT_MAX) return cut;
     for (int piece = width; piece > narrowest && left * ceil_div(width, piece = at_most(piece - 1)) <= clusters;)
-      if (const int64_t clocks = whole + cut.wave_clocks(piece, p, cluster) + 3000; clocks < cut.clocks)  // the rings change over
+      if (const int64_t clocks = whole + cut.wave_clocks(piece, p, cluster) + 2000; clocks < cut.clocks)  // the rings change over
         cut = {width, piece, int(turns - left), clocks};
     return cut;
   }

@@ -47,12 +47,14 @@ template <class Gemm, class D, Gathered What = Gathered::rows> class GemmGather 
     const int64_t begin = min(blockIdx.x * each, share), end = min(begin + each, share);
     const Buffer<uint4> to = all.template as<uint4>() + rank * share;
 
+    const auto on = [&](int hops) { return rank + hops - (rank + hops < ranks ? 0 : ranks); };  // cheaper than %
+
     // Every block sends its part to the rank before this one first, which needs it first. Weights are read only from `all`.
     int hops = weights ? 0 : 1;
     int64_t at = begin;
     const auto send = [&](const GemmCrew& crew) {
       if (hops == ranks) return false;
-      const int peer = (rank + ranks - hops) % ranks;
+      const int peer = on(ranks - hops);
       const bool direct = channel_.direct().has(peer);
       const uint4* from = reinterpret_cast<const uint4*>(mine) + (What == Gathered::exchanged ? peer * share : 0);
       const int count = min(end - at, int64_t(direct ? batch * crew.size() : D::granularity / 16));
@@ -70,15 +72,19 @@ template <class Gemm, class D, Gathered What = Gathered::rows> class GemmGather 
       at = begin;
       return ++hops < ranks;
     };
+    int known = 0;  // the last group that has been waited for: a second look would hold up the loads
     const auto arrived = [&](const GemmPlace& place) {
       if constexpr (weights) {  // a tile at the edge also loads rows of the next matrices
         const int last = min(place.matrix + (place.cols < gemm.tile_n() ? (place.col + gemm.tile_n() - 1) / gemm.n() : 0), ranks - 1);
         round.wait(ncclCoopThread(), Ranks::range(place.matrix, last + 1 - place.matrix), 0);
-      } else if (place.group > 0) {
-        round.wait(ncclCoopThread(), (rank + place.group) % ranks, 0);
+      } else if (place.group > known) {
+        round.wait(ncclCoopThread(), on(known = place.group), 0);
       }
     };
-    const auto group_at = [&](int group) { return weights ? GemmGroup{0, gemm.m(), (rank + group) % ranks} : gemm.share(rank + group); };
+    const auto group_at = [&](int group) {
+      const int rows = gemm.share(0).rows;
+      return weights ? GemmGroup{0, gemm.m(), on(group)} : GemmGroup{on(group) * rows, rows};
+    };
     gemm.with(finish).run(ranks, group_at, arrived, epilogue, send);
     round.leave(ncclCoopCta());
   }

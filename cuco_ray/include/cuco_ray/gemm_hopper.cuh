@@ -5,7 +5,7 @@
 // So a tile travels to the peers while the next is multiplied. A warpgroup holds 64 rows: with 128-row tiles the two
 // cooperate, and with 64-row tiles they take turns, one multiplying while the other stages its result.
 #pragma once
-#include <cuco_ray/gemm_cut.cuh>
+#include <cuco_ray/gemm_operands.cuh>
 #include <cuco_ray/gemm_wgmma.cuh>
 
 // For what every width of tile repeats. The simulator inlines all else, and would take twice as long to compile.
@@ -19,6 +19,8 @@ namespace cuco_ray::detail {
 
 template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop {
   using Cut = HopperCut<TileM, Act, Format>;
+  using Operands = HopperOperands<TileM, Act, Format>;
+  using Feed = typename Operands::Feed;
   using In = typename Format::In;
   using Out = typename Format::Out;
   using Problem = GemmProblemOf<In>;
@@ -27,30 +29,8 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
   static constexpr int threads = 384, shared_bytes = Cut::shared_bytes;
   Tiling tiling;
 
-  HopperLoop(const Problem& p, const GemmTuning& tuning, int sms) : cluster_(Cluster ? Cluster : Cut::best_cluster(p, sms)) {
-    const Cut cut = Cut::best(p, tuning, cluster_, sms);
-    tiling = tiling_of(p, tuning, TileM, cut.width / halves);
-    tiling.whole_turns = cut.whole_turns, tiling.piece_cols = cut.piece / halves;
-    stage_room_ = cut.stage_room();
-    row_clocks_ = passes > 1 ? 0 : int(ceil_div<int64_t>(p.k, slice) * Cut::slice_clocks(cut.width) / TileM * tuning.pace / 100);
-    for (int i = 0; i < 1 + (cut.piece < cut.width); ++i) {
-      const int width = widths_[i] = i ? cut.piece : cut.width;
-      stages_[i] = std::min(cut.stages_that_fit(width), tuning.stages ? std::max(tuning.stages, 2) : max_stages);
-      b_[i] = Format::b_by_k ? ptx::tensor_map(p.b, p.k, p.n, slice / cluster_, panel, p.matrices)
-                             : ptx::tensor_map(p.b, p.matrices * halves * p.n, p.k, width / 2, slice);
-    }
-    // Matrix i of the second map is the TileM rows before row i. So a load can stop at any row, and reads none of
-    // the next group's, which may still be arriving.
-    const auto map_of_a = [&](const In* data, int64_t rows) {
-      if (Format::a_by_k) return ptx::tensor_map(data, p.k, std::max<int64_t>(rows, 8), slice, panel);
-      const auto before = reinterpret_cast<const In*>(uintptr_t(data) - TileM * p.k * sizeof(In));
-      return ptx::tensor_map(before, TileM, p.k, TileM, slice, rows + 1, 1);
-    };
-    if (p.a) a_ = map_of_a(p.a, p.m);
-    for (int i = 0; i < Problem::max_sources; ++i)
-      if (p.sources[i]) sources_[i] = map_of_a(p.sources[i], tiling.share_rows), has_source_ |= 1 << i;
-    first_source_ = p.first_source;
-  }
+  HopperLoop(const Problem& p, const GemmTuning& tuning, int sms)
+      : HopperLoop(p, tuning, sms, Cluster ? Cluster : Cut::best_cluster(p, sms)) {}
 
   __host__ __device__ int cluster() const { return Cluster ? Cluster : cluster_; }
 
@@ -59,30 +39,45 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     extern __shared__ char gemm_memory[];
     const Shared shared(gemm_memory, stage_room_);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that whole warps branch together
-    open(shared);
-    if (warp < 8) {
+    open(shared, warp);
+    if (warp == 11) {
+      if (ptx::elect()) load(shared, walk, ready);
+      __syncwarp();
+    } else if (warp < 8) {
       Progress progress{0, warp < team_warps, warp < team_warps};
 #pragma unroll 1
-      for (Kind kind; (kind = shared.order(progress.tile).kind) != none;)
+      for (Kind kind; (kind = Kind(__shfl_sync(~0u, int(shared.order(progress.tile).kind), 0))) != none;)
         with_width(typename Cut::Widths(), widths_[kind], [&]<int Width>() { multiply<Width>(shared, kind, progress, finish, warp); });
-    } else if (warp < 11) {
-      drain(shared, epilogue, background);
-    } else if (threadIdx.x == loader) {
-      load(shared, walk, ready);
     }
-    // Nothing is left to hide the last epilogue behind, so every thread helps.
-    __syncthreads();
-    const Order last = shared.orders[queue];
-    if (last.place.rows > 0) epilogue(tile_at(shared, last, GemmCrew(threadIdx.x, threads), 0));
+    drain(shared, warp >= 8 && warp < 11, epilogue, background);
     if (threadIdx.x < Shared::barriers) ptx::mbarrier_invalidate(shared.barrier(threadIdx.x));
     __syncthreads();
   }
 
  private:
-  static constexpr int row_bytes = Cut::row_bytes, slice = Cut::slice, panel = Cut::panel, panel_bytes = Cut::panel_bytes;
+  static constexpr int row_bytes = Cut::row_bytes, slice = Cut::slice, panel_bytes = Cut::panel_bytes;
   static constexpr int atom_bytes = Cut::atom_bytes, halves = Cut::halves, passes = Cut::passes, max_stages = Cut::max_stages;
-  static constexpr int crew_threads = 96, loader = 11 * 32;
+  static constexpr int crew_threads = 96;
   static constexpr int teams = 128 / TileM, team_warps = TileM / 16;  // a team multiplies one tile
+
+  HopperLoop(const Problem& p, const GemmTuning& tuning, int sms, int cluster)
+      : HopperLoop(p, tuning, std::max(sms / cluster, 1), cluster, Cut::best(p, tuning, cluster, sms)) {}
+
+  HopperLoop(const Problem& p, const GemmTuning& tuning, int clusters, int cluster, const Cut& cut)
+      : tiling(tiling_of(p, tuning, TileM, cut.width / halves)), cluster_(cluster), stage_room_(cut.stage_room()),
+        slices_(ceil_div<int64_t>(p.k, slice)), ahead_(std::min(4, slices_ / 2)), ends_short_((p.k - 1) % slice < slice / 4),
+        prefetches_(ahead_ && cut.prefetches(p, cluster)), operands_(p, cut, cluster) {
+    tiling.band = ceil_div(tiling.band, cluster);
+    tiling.whole_turns = cut.whole_turns, tiling.piece_cols = cut.piece / halves, tiling.pieces = ceil_div(cut.width, cut.piece);
+    for (const Kind kind : {whole, piece}) {
+      const int width = widths_[kind] = kind == piece ? cut.piece : cut.width;
+      stages_[kind] = std::min(cut.stages_that_fit(width), tuning.stages ? std::max(tuning.stages, 2) : max_stages);
+      row_clocks_[kind] = passes > 1 ? 0 : int(int64_t(slices_) * Cut::slice_clocks(width) / TileM * tuning.pace / 100);
+    }
+    const int down = std::clamp<int64_t>(ceil_div<int64_t>(tiling.share_rows, cluster * TileM), 1, std::min(tiling.band, clusters));
+    a_turns_ = {UINT_MAX / clusters, UINT_MAX / std::clamp(clusters / down, 1, tiling.across)};
+    b_turns_ = {UINT_MAX / down, UINT_MAX / down};
+  }
 
   // Whole tiles and pieces each have a ring of stages. The second takes over the first's memory, for more, smaller stages.
   enum Kind { whole, piece, none };
@@ -140,17 +135,16 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     }
   };
 
+  // Blocks that read the same slices take turns to prefetch them: whenever a counter that starts here wraps round.
+  struct Turns {
+    unsigned per_cluster, per_slice;
+  };
+
   // What the multiplying warps carry from one width to the next.
   struct Progress {
     unsigned tile;
     int turn, staging;  // parities; the first team starts without waiting
   };
-
-  __device__ __forceinline__ int slices() const { return unsigned(tiling.k + slice - 1) / slice; }
-
-  __device__ __forceinline__ GemmTileOf<Out> tile_at(const Shared& shared, const Order& order, GemmCrew crew, int row_clocks) const {
-    return {order.place, crew, shared.tile, tile_pitch(pass_cols(order.kind)), tiling.n, row_clocks};
-  }
 
   __device__ __forceinline__ int pass_cols(Kind kind) const { return (kind == piece ? tiling.piece_cols : tiling.cols) / passes; }
 
@@ -165,81 +159,78 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     return order;
   }
 
-  __device__ __forceinline__ void open(const Shared& shared) const {
-    if (threadIdx.x == 64) ptx::tma_prefetch(b_[whole]);
-    if (threadIdx.x == 96 && tiling.m && (has_source_ & 1 || !has_source_)) ptx::tma_prefetch(has_source_ ? sources_[0] : a_);
-    if (threadIdx.x < Shared::barriers) {
-      const uint32_t barrier = shared.barrier(threadIdx.x);
-      ptx::mbarrier_init(barrier, barrier < shared.empty(whole, 0)   ? 1
-                                  : barrier < shared.may_multiply(0) ? cluster() * team_warps
-                                  : barrier < shared.may_stage(0)    ? team_warps
-                                  : barrier < shared.staged()        ? crew_threads
-                                                                     : 32 * team_warps);
+  __device__ __forceinline__ void open(const Shared& shared, int warp) const {
+    if (ptx::elect()) {  // a warp's lanes would only take turns
+      if (warp < max_stages) {
+        for (int i = 0; i < queue; i += max_stages) ptx::mbarrier_init(shared.ordered(warp + i), 1);
+        for (const Kind kind : {whole, piece})
+          ptx::mbarrier_init(shared.full(kind, warp), 1), ptx::mbarrier_init(shared.empty(kind, warp), cluster() * team_warps);
+      } else if (warp < max_stages + 2) {
+        ptx::mbarrier_init(shared.may_multiply(warp - max_stages), team_warps);
+        ptx::mbarrier_init(shared.may_stage(warp - max_stages), crew_threads);
+      } else if (warp == max_stages + 2) {
+        ptx::mbarrier_init(shared.staged(), 32 * team_warps);
+      } else {
+        operands_.prefetch_maps(tiling);
+      }
       ptx::mbarrier_init_fence();
     }
     __syncthreads();
     if (cluster() > 1) ptx::cluster_sync();
   }
 
-  __device__ __forceinline__ void load_a(uint32_t to, uint32_t full, const CUtensorMap& map, int row, int rows, int k) const {
-    if constexpr (Format::a_by_k) {
-      for (int i = 0; i < TileM / panel; ++i) ptx::tma_load(to + i * panel_bytes, map, full, row + i * panel, k);
-    } else {
-      ptx::tma_load(to, map, full, k, TileM - rows, row + rows);
-    }
-  }
-
-  // In two halves, which a cluster's blocks load for each other.
-  __device__ __forceinline__ void load_b(uint32_t to, uint32_t full, Kind kind, const GemmPlace& place, int k) const {
-    const int half = blockIdx.x % 2;
-    if constexpr (Format::b_by_k) {
-      for (int col = place.col; col < place.col + widths_[kind]; col += panel, to += panel_bytes) {
-        if (cluster() == 1) ptx::tma_load(to, b_[kind], full, col, k, place.matrix);
-        else ptx::tma_multicast(to + half * panel_bytes / 2, b_[kind], full, col, k + half * slice / 2, place.matrix, 0b11);
-      }
-    } else {
-      const int half_bytes = widths_[kind] / 2 * row_bytes, half_rows = halves == 2 ? tiling.n : widths_[kind] / 2;
-      const int row = place.matrix * halves * tiling.n + place.col;
-      if (cluster() == 1) ptx::tma_load(to, b_[kind], full, k, row), ptx::tma_load(to + half_bytes, b_[kind], full, k, row + half_rows);
-      else ptx::tma_multicast(to + half * half_bytes, b_[kind], full, k, row + half * half_rows, 0b11);
-    }
-  }
-
+  // It finds the next tile `ahead_` slices early, and prefetches that far ahead of its loads.
   template <class Walk, class Ready> __device__ __forceinline__ void load(const Shared& shared, Walk walk, Ready& ready) const {
     ptx::fence_proxy_async_shared();  // an earlier run may have staged a tile here
-    Kind ring = whole;
+    Kind ring = whole, kind;
     Cursor at{stages_[ring]};
+    Feed now{}, next;
+    unsigned a_turn = (blockIdx.x >> (cluster() - 1)) * a_turns_.per_cluster, b_turn = (blockIdx.x >> (cluster() - 1)) * b_turns_.per_cluster;
+    const auto wraps = [](unsigned& turn, Turns turns) { return (turn += turns.per_slice) <= turns.per_slice; };
+    const auto boxes_of_b = [&](const Feed& feed, auto alone, auto paired) {
+      if (cluster() == 1) Operands::template boxes_of_b<1>(feed, tiling.n, alone);
+      else Operands::template boxes_of_b<2>(feed, tiling.n, paired);
+    };
+    const auto load_slices = [&](int count) {
+      const int bytes = Cut::stage_bytes(now.width);
+      const bool prefetches = prefetches_ && ring == whole && kind != none;
+#pragma unroll 1
+      for (; count > 0; --count, at.advance(), now.k += now.step, next.k += next.step) {
+        const uint32_t full = shared.full(ring, at.stage), a = shared.stages() + at.stage * bytes, b = a + Cut::stage_bytes(0);
+        ptx::mbarrier_wait(shared.empty(ring, at.stage), at.parity ^ 1);
+        ptx::mbarrier_expect(full, bytes);
+        Operands::boxes_of_a(now, [&](int offset, auto... corner) { ptx::tma_load(a + offset, *now.a, full, corner...); });
+        boxes_of_b(now, [&](int offset, auto... corner) { ptx::tma_load(b + offset, *now.b, full, corner...); },
+                   [&](int offset, auto... corner) { ptx::tma_multicast(b + offset, *now.b, full, corner..., 0b11); });
+        if (!prefetches) continue;
+        if (wraps(a_turn, a_turns_) && !operands_.may_be_far())
+          Operands::boxes_of_a(next, [&](int, auto... corner) { ptx::tma_prefetch(*next.a, corner...); });
+        const auto prefetch_b = [&](int, auto... corner) { ptx::tma_prefetch(*next.b, corner...); };
+        if (wraps(b_turn, b_turns_)) boxes_of_b(next, prefetch_b, prefetch_b);
+      }
+    };
     const auto empty_ring = [&] {
 #pragma unroll 1
       for (int i = 0; i < at.stages; ++i, at.advance()) ptx::mbarrier_wait(shared.empty(ring, at.stage), at.parity ^ 1);
     };
     for (unsigned tile = 0;; ++tile) {
       GemmPlace place{};
-      const Kind kind = !walk.next(place) ? none : walk.in_pieces() ? piece : whole;
+      kind = !walk.next(place) ? none : walk.in_pieces() ? piece : whole;
       shared.orders[tile % queue] = {place, kind};
       ptx::mbarrier_arrive(shared.ordered(tile));
+      // Every other tile starts at the end of k, which the one before has left in L2.
+      const int first_k = tile % 2 ? (slices_ - 1) * slice : 0;
+      next = operands_.feed(tiling, place, kind == piece, first_k, tile % 2 ? -slice : slice);
+      if (tile > 0) load_slices(ahead_);
       if (kind == none) break;
       if (place.rows > 0) ready(place);
-      if (kind != ring) ptx::tma_prefetch(b_[kind]), empty_ring(), ring = kind, at = {stages_[kind]};
-      ptx::fence_proxy_async_global();  // the rows may have come by ordinary stores
-      // A place with no rows loads zeros, from beyond the end of the matrix that its partner reads.
-      const int row = place.rows > 0 ? place.row : place.row - TileM;
-      const int share = has_source_ ? row / tiling.share_rows : 0;
-      const unsigned index = share - first_source_;
-      const bool sourced = index < Problem::max_sources && has_source_ >> index & 1;
-      const CUtensorMap& map = sourced ? sources_[index] : a_;
-      const int first = place.rows <= 0 ? tiling.m : sourced ? row - share * tiling.share_rows : row;
-      const int bytes = Cut::stage_bytes(widths_[kind]);
-#pragma unroll 1
-      for (int i = 0; i < slices(); ++i, at.advance()) {
-        // Every other tile starts at the end of k, which the one before has left in L2.
-        const int k = (tile % 2 ? slices() - 1 - i : i) * slice;
-        const uint32_t full = shared.full(kind, at.stage), a = shared.stages() + at.stage * bytes;
-        ptx::mbarrier_wait(shared.empty(kind, at.stage), at.parity ^ 1);
-        ptx::mbarrier_expect(full, bytes);
-        load_a(a, full, map, first, max(place.rows, 0), k);
-        load_b(a + Cut::stage_bytes(0), full, kind, place, k);
+      if (kind != ring) {
+        if (tile > 0) empty_ring();
+        ring = kind, at = {stages_[kind]};
       }
+      ptx::fence_proxy_async_global();  // the rows may have come by ordinary stores
+      now = next, now.k = first_k, next.k = first_k + ahead_ * next.step;
+      load_slices(slices_ - ahead_);
     }
     // The other block's warps arrive on these barriers, which must outlive that.
     if (cluster() > 1) empty_ring();
@@ -261,35 +252,44 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     };
     Cursor at{stages_[kind]};
     float sums[Width / 2] = {};  // left undefined, every width's sums would count as live throughout a caller's loop
-    // Descriptors count in 16 bytes, and a stage takes four instructions.
-    const auto product = [&](int stage, int quarter, bool accumulate) {
-      const auto offset = [&](bool by_k) { return unsigned(stage * (Cut::stage_bytes(Width) / 16) + quarter * (by_k ? row_bytes : 2)); };
-      ptx::wgmma<In, Format::a_by_k, Format::b_by_k>(sums, a + offset(Format::a_by_k), b + offset(Format::b_by_k), accumulate);
+    // Descriptors count in 16 bytes, in their low word, and a stage takes four instructions.
+    const auto products = [&](int first, int end, bool accumulate) {
+      const auto moved = [&](uint64_t start, int by) { return start >> 32 << 32 | (unsigned(start) + at.stage * (Cut::stage_bytes(Width) / 16) + by); };
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = first; i < end; ++i)
+        ptx::wgmma<In, Format::a_by_k, Format::b_by_k>(sums, moved(a, i * (Format::a_by_k ? row_bytes : 2)),
+                                                       moved(b, i * (Format::b_by_k ? row_bytes : 2)), accumulate || i > first);
+      ptx::wgmma_commit();
     };
     for (bool more = true; more; ++progress.tile) {
       const GemmPlace& place = shared.orders[progress.tile % queue].place;
       const auto look_ahead = [&] { more = __all_sync(~0u, shared.order(progress.tile + 1).kind == kind); };
       if (progress.tile % teams != team) {
-        at.skip(slices()), look_ahead();
+        at.skip(slices_), look_ahead();
         continue;
       }
       if constexpr (teams > 1) ptx::mbarrier_wait(shared.may_multiply(team), progress.turn), progress.turn ^= 1;
+      const int short_slice = !ends_short_ ? -1 : progress.tile % 2 ? 0 : slices_ - 1;
       int previous = 0;
 #pragma unroll 1
-      for (int i = 0; i < slices(); ++i, at.advance()) {
+      for (int i = 0; i < slices_; ++i, at.advance()) {
+        // A stage is handed back as early as can be. Meanwhile the other warpgroup keeps the tensor cores busy, or
+        // else one instruction does.
+        if (teams == 1 && i > 0) ptx::wgmma_wait<0>(), release(previous);
         ptx::mbarrier_wait(shared.full(kind, at.stage), at.parity);
-        // One instruction keeps the tensor cores busy while the stage before is handed back, as early as can be.
-        ptx::wgmma_fence();
-        product(at.stage, 0, i > 0);
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<1>();
-        if (i > 0) release(previous);
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int j = 1; j < 4; ++j) product(at.stage, j, true);
-        ptx::wgmma_commit();
+        if constexpr (teams > 1) {
+          products(0, 1, i > 0);
+          ptx::wgmma_wait<1>();
+          if (i > 0) release(previous);
+          products(1, 4, true);
+        } else if (i == short_slice) {
+          products(0, 1, i > 0);
+        } else {
+          products(0, 4, i > 0);
+        }
         previous = at.stage;
-        if (i == 0) warm_up(finish, place);
+        if (i == max(slices_ - 3, 0) && first_row < 64) warm_up(finish, place);
       }
       if (teams > 1 && lane == 0) ptx::mbarrier_arrive(shared.may_multiply(team ^ 1));
       look_ahead();
@@ -306,12 +306,12 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     }
   }
 
-  // Brings what the hook reads into L1 while the tensor cores have work.
+  // Brings what the hook reads into L1 while the tensor cores have work, and late, or the epilogue's stores would evict it.
   template <class Finish> __device__ __forceinline__ static void warm_up(const Finish& finish, const GemmPlace& place) {
     if (std::is_same_v<Finish, Unchanged> || place.rows <= 0) return;
-    const int thread = threadIdx.x % (2 * TileM);
-    float result[] = {finish(place.row + min(thread / 2, place.rows - 1), place.col + min(thread * teams, place.cols - 1), 1)};
-    ptx::pin(result);
+    const int thread = threadIdx.x % 128;
+    const float result = finish(place.row + min(thread, place.rows - 1), place.col + min(2 * thread, place.cols - 1), 1);
+    if (__float_as_uint(result) == ~0u) __nanosleep(0);  // with no use, ptxas would drop the loads
   }
 
   // sums[4 j] to sums[4 j + 3] are two pairs in columns 8 j to 8 j + 7, the second eight rows below the first.
@@ -319,11 +319,16 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
   template <int Cols, int Count, class Finish>
   __device__ __forceinline__ static void conclude(float (&sums)[Count], const Finish& finish, GemmPlace place, int row, int col) {
     const int rows[] = {place.row + min(row, place.rows - 1), place.row + min(row + 8, place.rows - 1)};
+    const auto apply = [&](auto column) {
 #pragma unroll
-    for (int i = 0; i < Cols / 2; ++i) {
-      if constexpr (Act == Activation::swiglu) sums[i] = swiglu(sums[i], sums[i + Count / 2]);
-      sums[i] = finish(rows[i / 2 % 2], place.col + min(i / 4 * 8, place.cols - 8) + col + i % 2, sums[i]);
-    }
+      for (int i = 0; i < Cols / 2; ++i) {
+        if constexpr (Act == Activation::swiglu) sums[i] = swiglu(sums[i], sums[i + Count / 2]);
+        sums[i] = finish(rows[i / 2 % 2], place.col + col + column(i / 4 * 8) + i % 2, sums[i]);
+      }
+    };
+    // The widest tiles have no registers to spare for an address for each load.
+    if (Cols > 224 && !std::is_same_v<Finish, Unchanged> && place.cols == Cols) apply([](int first) { return first; });
+    else apply([&](int first) { return min(first, place.cols - 8); });
   }
 
   template <int Cols> __device__ __forceinline__ static void stage(const float* sums, uint32_t tile, int first_row, int lane) {
@@ -341,29 +346,43 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     }
   }
 
-  // Runs the epilogue of every tile but the last, and background work while no tile waits.
+  // The crew runs the epilogues, and background work while no tile waits. Nothing is left to hide the last behind, so
+  // every thread joins it, at the same call: a second copy of its code would have to be fetched from memory first.
   template <class Epilogue, class Background>
-  __device__ __forceinline__ void drain(const Shared& shared, Epilogue& epilogue, Background& background) const {
-    const GemmCrew crew(threadIdx.x - 256, crew_threads);
-    bool busy = background(crew);
-    Order last{};
+  __device__ __forceinline__ void drain(const Shared& shared, bool in_crew, Epilogue& epilogue, Background& background) const {
+    const GemmCrew crew((threadIdx.x + 128) % threads, crew_threads);
+    bool busy = true;
 #pragma unroll 1
-    for (unsigned count = 0; shared.order(count / passes).kind != none; ++count) {
-      while (busy && !crew.any(ptx::mbarrier_test(shared.staged(), count % 2))) busy = background(crew);
-      ptx::mbarrier_wait(shared.staged(), count % 2);
-      const Order order = pass_of(shared.order(count / passes), count % passes);
-      if (shared.order((count + 1) / passes).kind == none) last = order;
-      else if (order.place.rows > 0) epilogue(tile_at(shared, order, crew, row_clocks_));
+    for (unsigned count = 0;; ++count) {
+      const auto kind_after = [&] { return shared.order((count + 1) / passes).kind; };
+      Order order{};
+      Kind next = none;
+      if (in_crew) {
+        if constexpr (!std::is_same_v<Background, Idle>)
+          while (busy && !crew.any(ptx::mbarrier_test(shared.staged(), count % 2) && kind_after() != none)) busy = background(crew);
+        if (shared.order(count / passes).kind != none) {
+          ptx::mbarrier_wait(shared.staged(), count % 2);
+          order = pass_of(shared.order(count / passes), count % passes), next = kind_after();
+        }
+        if (next == none && crew.leader()) shared.orders[queue] = order;
+      }
+      const bool last = __all_sync(~0u, next == none);
+      if (last) __syncthreads(), order = shared.orders[queue];
+      if (order.place.rows > 0) {
+        const GemmCrew all(crew.thread_rank(), last ? threads : crew_threads);
+        epilogue(GemmTileOf<Out>(order.place, all, shared.tile, tile_pitch(pass_cols(order.kind)), tiling.n, last ? 0 : row_clocks_[next]));
+      }
+      if (last) return;
       ptx::mbarrier_arrive(shared.may_stage((count + 1) / passes % teams));
     }
-    while (busy) busy = background(crew);
-    if (crew.leader()) shared.orders[queue] = last;
   }
 
-  int cluster_, stage_room_, row_clocks_;
-  int widths_[2], stages_[2];          // by Kind
-  int first_source_, has_source_ = 0;  // a bit for each source
-  CUtensorMap a_, b_[2], sources_[Problem::max_sources];
+  int cluster_, stage_room_;
+  int slices_, ahead_;
+  bool ends_short_, prefetches_;  // the first says that one instruction covers the last slice
+  int widths_[2], stages_[2], row_clocks_[2];  // by Kind
+  Turns a_turns_, b_turns_;
+  Operands operands_;
 };
 
 }  // namespace cuco_ray::detail

@@ -59,9 +59,20 @@ template <class T> CUCO_PTX void mma(float (&d)[4], const uint32_t (&a)[4], uint
 
 CUCO_PTX void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
+// True for one thread of the warp. The compiler then knows that it is alone, and issues its TMA without a loop over lanes.
+CUCO_PTX bool elect() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // Hopper: the copy engine (TMA).
 
 CUCO_PTX void tma_prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+// Brings a box into L2.
+CUCO_PTX void tma_prefetch(const CUtensorMap& map, int col, int row, int matrix) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(col), "r"(row), "r"(matrix) : "memory");
+}
 
 CUCO_PTX void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int col, int row) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
@@ -72,12 +83,6 @@ CUCO_PTX void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, in
                ::"r"(to), "l"(&map), "r"(barrier), "r"(col), "r"(row), "r"(matrix) : "memory");
 }
 // Writes to `to` and completes on `barrier` in every block of the cluster that has its bit in `blocks`.
-CUCO_PTX void tma_multicast(uint32_t to, const CUtensorMap& map, uint32_t barrier, int col, int row, uint16_t blocks) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%3, %4}], [%2], %5;"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(col), "r"(row), "h"(blocks) : "memory");
-}
-
 CUCO_PTX void tma_multicast(uint32_t to, const CUtensorMap& map, uint32_t barrier, int col, int row, int matrix, uint16_t blocks) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%1, {%3, %4, %5}], [%2], %6;"

@@ -113,12 +113,13 @@ template <class Gemm, class D> class GemmSum {
                                       First& first, Fetch fetch, Keep keep, Kept kept) const {
     const int rank = channel_.rank, ranks = channel_.ranks;
     const int64_t n = gemm.n(), part = int64_t(laps) * rows * n;
-    const auto owner_of = [&](int group) { return (rank + 1 + group) % ranks; };
-    const auto first_row = [&](int group) { return (group - group % ranks + owner_of(group)) * rows; };
+    const auto on = [&](int hops) { return rank + hops - (rank + hops < ranks ? 0 : ranks); };  // cheaper than %
+    const auto lap_of = [&](int group) { return laps == 1 ? 0 : group / ranks; };
+    const auto first_row = [&](int group) { return (lap_of(group) * ranks + on(group - lap_of(group) * ranks + 1)) * rows; };
     const auto group_at = [&](int group) { return GemmGroup{first_row(group), max(min(rows, gemm.m() - first_row(group)), 0)}; };
     gemm.with(before).run(laps * ranks, group_at, [](const GemmPlace&) {}, [&](const typename Gemm::Tile& tile) {
       // The owner's tile is multiplied first by the rank before it, then by the one before that, and last by itself.
-      const int owner = owner_of(tile.group), lap = tile.group / ranks, turn = tile.group % ranks;
+      const int lap = lap_of(tile.group), turn = tile.group - lap * ranks, owner = on(turn + 1);
       const int shift = lap * rows - first_row(tile.group);  // from a row of the product to its row in the inbox
       const auto slot_for = [&](int turn) {
         return uses_gin ? (tile.row + shift) / Gemm::tile_m : (lap * ranks + turn) * Gemm::max_tiles(rows, n) + tile.index;
@@ -141,11 +142,11 @@ template <class Gemm, class D> class GemmSum {
         round.await(tile, owner);
         tile.store(landing.on(owner), n);
       } else {
-        round.wait(tile, (rank + 1) % ranks, slot_for(turn));
+        round.wait(tile, on(1), slot_for(turn));
         tile.add(landing.on(owner), n);
       }
       if (ends_chain(turn)) round.signal(tile, owner, slot_for(ranks - 1));
-      else round.signal(tile, (rank + ranks - 1) % ranks, slot_for(turn + 1));
+      else round.signal(tile, on(ranks - 1), slot_for(turn + 1));
     });
   }
 
@@ -169,6 +170,8 @@ template <class Gemm, class D> class GemmSum {
       return fetched;
     };
     tile.template for_each<batch>(fetch, [&](int row, int col, Values mine, const Fetched& fetched) {
+      if constexpr (Peers == 1 && sizeof(T) == 2 && std::is_same_v<After, detail::Unchanged>)
+        return void(keep(row, col, mine + fetched.of[0], fetched.extra));
       float totals[Values::size] = {};
       const auto add_in = [&](Values values) {
 #pragma unroll

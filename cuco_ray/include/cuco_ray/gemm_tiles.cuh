@@ -91,24 +91,16 @@ template <class T> class GemmTileOf : public GemmPlace, public GemmCrew {
   // For epilogues that read memory: a thread calls fetch(row, col) Batch times, so that the loads overlap, and then
   // use(row, col, Values, what fetch returned).
   template <int Batch, class Fetch, class Use> __device__ __forceinline__ void for_each(Fetch fetch, Use use) const {
-    const int across = cols / Values::size, down = size() / across;
-    const int top = thread_rank() / across, c = thread_rank() % across * Values::size;
-    if (top >= down) return;
+    const Places mine = my_places();
     const unsigned start = now();
 #pragma unroll 1
-    for (int r = top; r < rows; r += Batch * down) {
-      keep_pace(start, r - top);
+    for (int r = mine.top; r < rows; r += Batch * mine.down) {
+      keep_pace(start, (r - mine.top) * row_clocks_);
       decltype(fetch(0, 0)) fetched[Batch] = {};  // left undefined, they would hold registers throughout the kernel
-      Values values[Batch] = {};
 #pragma unroll
       for (int i = 0; i < Batch; ++i)
-        if (r + i * down < rows) fetched[i] = fetch(row + r + i * down, col + c);
-#pragma unroll
-      for (int i = 0; i < Batch; ++i)
-        if (r + i * down < rows) values[i] = Values::at(values_ + (r + i * down) * pitch_ + c);
-#pragma unroll
-      for (int i = 0; i < Batch; ++i)
-        if (r + i * down < rows) use(row + r + i * down, col + c, values[i], fetched[i]);
+        if (i * mine.down < rows - r) fetched[i] = fetch(row + r + i * mine.down, col + mine.col);
+      Rows<Batch>(*this, mine, r).each([&](int i, int at, Values value) { use(at, col + mine.col, value, fetched[i]); });
     }
   }
 
@@ -119,19 +111,29 @@ template <class T> class GemmTileOf : public GemmPlace, public GemmCrew {
 
   // Writes the tile to its place in a matrix.
   __device__ __forceinline__ void store(T* matrix, int64_t stride, CachePolicy cache = CachePolicy::normal) const {
-    scatter(1, [&](int r, int) { return matrix + r * stride; }, cache);
+    write(matrix, stride, [&](T* to, Values value) { store_vector(&Values::at(to), value, cache); });
   }
 
   // Adds it there with Vector16::add_to. On Hopper nothing waits for the values that it is added to.
   __device__ __forceinline__ void add(T* matrix, int64_t stride) const {
-    for_each([&](int r, int c, Values value) { value.add_to(matrix + r * stride + c); });
+    write(matrix, stride, [](T* to, Values value) { value.add_to(to); });
   }
 
   // Writes each row to `copies` places: row_at(row, i) is the T* of its column 0 in place i.
   template <class RowAt> __device__ __forceinline__ void scatter(int copies, RowAt row_at, CachePolicy cache = CachePolicy::normal) const {
-    for_each([&](int r, int c, Values value) {
-      for (int i = 0; i < copies; ++i) store_vector(&Values::at(row_at(r, i) + c), value, cache);
-    });
+    constexpr int batch = 8;
+    const Places mine = my_places();
+    const unsigned start = now(), clocks = row_clocks_ ? unsigned(batch * mine.down * row_clocks_) / max(copies, 1) : 0;
+    unsigned due = 0;
+#pragma unroll 1
+    for (int r = mine.top; r < rows; r += batch * mine.down) {
+      const Rows<batch> read(*this, mine, r);
+#pragma unroll 1
+      for (int copy = 0; copy < copies; ++copy, due += clocks) {
+        keep_pace(start, due);
+        read.each([&](int, int at, Values value) { store_vector(&Values::at(row_at(at, copy) + (col + mine.col)), value, cache); });
+      }
+    }
   }
 
   // True for the last tile of these rows to get here, whose crew then sees what the others' have written.
@@ -149,8 +151,56 @@ template <class T> class GemmTileOf : public GemmPlace, public GemmCrew {
 
  private:
   __device__ __forceinline__ static unsigned now() { return unsigned(clock()); }
-  __device__ __forceinline__ void keep_pace(unsigned start, int rows_done) const {
-    while (row_clocks_ && now() - start < unsigned(rows_done * row_clocks_)) __nanosleep(40);
+  __device__ __forceinline__ void keep_pace(unsigned start, unsigned due) const {
+    while (row_clocks_ && now() - start < due) __nanosleep(40);
+  }
+
+  // This thread has column `col` of every `down`-th row from `top`.
+  struct Places {
+    int top, down, col;
+  };
+  __device__ __forceinline__ Places my_places() const {
+    const unsigned across = unsigned(cols) / Values::size, down = size() / across, top = thread_rank() / across;
+    return {top < down ? int(top) : rows, int(down), int(thread_rank() - top * across) * Values::size};
+  }
+
+  // A thread's values in Batch of its rows, from row `r` of the tile on. Beyond the edge it reads its last again.
+  template <int Batch> struct Rows {
+    int first, down, left;
+    Values values[Batch];
+
+    __device__ __forceinline__ Rows(const GemmTileOf& tile, Places mine, int r) : first(tile.row + r), down(mine.down), left(tile.rows - r) {
+      const T* from = tile.values_ + r * tile.pitch_ + mine.col;
+#pragma unroll
+      for (int i = 0; i < Batch; from += ++i * down < left ? down * tile.pitch_ : 0) values[i] = Values::at(from);
+    }
+    template <class Use> __device__ __forceinline__ void each(Use use) const {
+#pragma unroll
+      for (int i = 0; i < Batch; ++i)
+        if (i * down < left) use(i, first + i * down, values[i]);
+    }
+  };
+
+  // Beside the tensor cores a warp runs an instruction in about eight clocks, so pointers are stepped, not computed.
+  template <class Put> __device__ __forceinline__ void write(T* matrix, int64_t stride, Put put) const {
+    constexpr int batch = 7;
+    const Places mine = my_places();
+    const T* from = values_ + mine.top * pitch_ + mine.col;
+    T* to = matrix + (row + mine.top) * stride + col + mine.col;
+    const unsigned start = now();
+    int r = mine.top;
+    const auto move = [&]<int Count>() {
+#pragma unroll 1
+      for (; r + (Count - 1) * mine.down < rows; r += Count * mine.down) {
+        if (Count > 1) keep_pace(start, (r - mine.top) * row_clocks_);
+        Values values[Count];
+#pragma unroll
+        for (int i = 0; i < Count; ++i, from += mine.down * pitch_) values[i] = Values::at(from);
+#pragma unroll
+        for (int i = 0; i < Count; ++i, to += mine.down * stride) put(to, values[i]);
+      }
+    };
+    move.template operator()<batch>(), move.template operator()<1>();
   }
 
   const T* values_;
@@ -175,6 +225,10 @@ __host__ __device__ constexpr int tile_pitch(int cols) { return (cols / 8 | 1) *
 
 __device__ __forceinline__ float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
 
+struct Idle {
+  __device__ __forceinline__ bool operator()(const GemmCrew&) const { return false; }
+};
+
 struct Unchanged {
   __device__ __forceinline__ float operator()(int, int, float sum) const { return sum; }
 };
@@ -186,43 +240,44 @@ struct Nothing {
 
 struct Tiling {
   int m, n, k;
-  int rows, cols;  // of a tile of the result
+  int row_bits, cols, across;  // a tile of the result has 2^row_bits rows, and so many lie side by side
   int band, shares, share_rows;
-  int whole_turns = INT_MAX, piece_cols = cols;  // after so many turns, the last group's tiles come in pieces
+  int whole_turns = INT_MAX, piece_cols = cols, pieces = 1;  // after so many turns, the last group's tiles come in pieces
 };
 
 template <class In> Tiling tiling_of(const GemmProblemOf<In>& p, const GemmTuning& tuning, int rows, int cols) {
-  return {int(p.m), int(p.n), int(p.k), rows, cols, tuning.band, p.shares, int(p.m / p.shares)};
+  return {int(p.m), int(p.n), int(p.k), rows == 64 ? 6 : 7, cols, int(ceil_div<int64_t>(p.n, cols)), tuning.band, p.shares, int(p.m / p.shares)};
 }
 
 // One block's tiles. Clusters take them in turn, group after group; a cluster's blocks take tiles above one another.
 template <class GroupAt> class TileWalk {
  public:
   __device__ __forceinline__ TileWalk(const Tiling& tiling, int cluster, int groups, GroupAt& group_at)
-      : tiling_(tiling), paired_(cluster - 1), groups_(groups), group_at_(group_at), across_(ceil_div(tiling.n, tiling.cols)),
-        turn_(blockIdx.x >> paired_) {}
+      : tiling_(tiling), paired_(cluster - 1), groups_(groups), group_at_(group_at), turn_(blockIdx.x >> paired_) {}
 
   // A block that only keeps its cluster company gets a place with no rows.
   __device__ __forceinline__ bool next(GemmPlace& place) {
-    while (turn_ >= down_ * across_ && index_ + 1 < groups_) {
-      turn_ -= down_ * across_, whole_turns_ -= down_ * across_;
+    const int across = tiling_.across;
+#pragma unroll 1
+    while (turn_ >= down_ * across && index_ + 1 < groups_) {
+      turn_ -= down_ * across, whole_turns_ -= down_ * across;
       group_ = group_at_(++index_);
-      down_ = ceil_div(group_.rows, tiling_.rows << paired_);
+      down_ = ((group_.rows - 1) >> (tiling_.row_bits + paired_)) + 1;
     }
     do {
       const int whole = max(whole_turns_, 0);
       int tile = turn_, skipped = 0;
       if ((in_pieces_ = index_ + 1 == groups_ && turn_ >= whole)) {
-        const int pieces = ceil_div(tiling_.cols, tiling_.piece_cols);
-        tile = whole + (turn_ - whole) / pieces, skipped = (turn_ - whole) % pieces * tiling_.piece_cols;
+        const unsigned piece = turn_ - whole;
+        tile = whole + piece / tiling_.pieces, skipped = piece % tiling_.pieces * tiling_.piece_cols;
       }
-      if (tile >= down_ * across_) return false;
-      const int top = tile / (tiling_.band * across_) * tiling_.band, within = tile - top * across_;
-      const int height = min(tiling_.band, down_ - top);
-      const int y = ((top + within % height) << paired_) + int(blockIdx.x & paired_), x = within / height;
-      const int row = y * tiling_.rows, col = x * tiling_.cols + skipped;
-      place = {index_, group_.matrix, group_.first_row + row, col, min(tiling_.rows, group_.rows - row),
-               min(min(in_pieces_ ? tiling_.piece_cols : tiling_.cols, tiling_.cols - skipped), tiling_.n - col), y * across_ + x};
+      if (tile >= down_ * across) return false;
+      const int top = unsigned(tile) / (tiling_.band * across) * tiling_.band;
+      const unsigned within = tile - top * across, height = min(tiling_.band, down_ - top);
+      const int y = ((top + within % height) << paired_) + (blockIdx.x & paired_), x = within / height;
+      const int row = y << tiling_.row_bits, col = x * tiling_.cols + skipped;
+      place = {index_, group_.matrix, group_.first_row + row, col, min(1 << tiling_.row_bits, group_.rows - row),
+               min(min(in_pieces_ ? tiling_.piece_cols : tiling_.cols, tiling_.cols - skipped), tiling_.n - col), y * across + x};
       turn_ += gridDim.x >> paired_;
     } while (place.cols <= 0);
     return true;
@@ -235,7 +290,7 @@ template <class GroupAt> class TileWalk {
   const Tiling& tiling_;
   int paired_, groups_;
   GroupAt& group_at_;
-  int across_, turn_, whole_turns_ = tiling_.whole_turns, down_ = 0, index_ = -1;
+  int turn_, whole_turns_ = tiling_.whole_turns, down_ = 0, index_ = -1;
   bool in_pieces_ = false;
   GemmGroup group_{0, 0};
 };

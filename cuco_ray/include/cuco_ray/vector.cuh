@@ -48,6 +48,21 @@ template <class T> struct alignas(16) Vector16 {
     return result;
   }
 
+  // For bf16 and fp16. It rounds as adding floats would, with a seventh of the instructions.
+  __device__ __forceinline__ Vector16 operator+(Vector16 other) const {
+#if __CUDA_ARCH__ >= 900
+    static_assert(sizeof(T) == 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (std::is_same_v<T, bf16>) asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(other.words[i]) : "r"(words[i]));
+      else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(other.words[i]) : "r"(words[i]));
+    }
+    return other;
+#else
+    return of([&](int i) { return (*this)[i] + other[i]; });
+#endif
+  }
+
   // Adds it to global memory: atomic for each value among all GPUs, and relaxed. Before Hopper it is slow.
   __device__ __forceinline__ void add_to(T* first) const {
 #if __CUDA_ARCH__ >= 900
