@@ -1,8 +1,9 @@
 // The lowest latency for small messages over LSA.
-// Values travel with their own flags, so there is no fence, no signal and no wait for the peer to enter the step. It
-// doubles the bytes sent; beyond some hundred KiB a put is faster. Values arrive in any order, and each alone: it says
-// nothing of other stores. The round needs no close(): call leave(), as early as you like, and go on sending and
-// receiving. If one warp calls it, put __syncthreads() between that and begin(). A rank may send to itself.
+// Values travel with their own flags, so there is no fence, no signal and no wait for the peer to enter the step. Each
+// 8 bytes of a value, or fewer, travel as 16; beyond some hundred KiB a put is faster. Values arrive in any order, and
+// each alone: it says nothing of other stores. A rank may send to itself, and several threads may receive one value.
+// The round needs no close(): call leave(), as early as you like, and go on sending and receiving. One warp of each
+// block may call it for the others, once a barrier shows that all of them have called begin().
 //
 // Example: y = the previous rank's x.
 //   #include <cuco_ray/channel_mailbox.cuh>
