@@ -64,10 +64,18 @@ template <class T> __global__ void fill(T* data, int64_t count, uint64_t seed, f
   }
 }
 
-// The largest difference, and the reference's largest value. A NaN counts as infinitely wrong.
+template <class T> __device__ bool is_poison(T value) {
+  uint64_t bits = ~uint64_t{0};
+  memcpy(&bits, &value, sizeof value);
+  return !~bits;
+}
+
+// The largest difference, and the reference's largest value. A NaN counts as infinitely wrong, unless it is the poison
+// and both have left it, as in a root's output on other ranks.
 template <class T> __global__ void compare(const T* data, const T* reference, int64_t count, float* largest) {
   float difference = 0, value = 0;
   for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    if (is_poison(data[i]) && is_poison(reference[i])) continue;
     const float here = fabsf(float(data[i]) - float(reference[i]));
     difference = fmaxf(difference, here == here ? here : 1e30f), value = fmaxf(value, fabsf(float(reference[i])));
   }

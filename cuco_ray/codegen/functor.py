@@ -17,7 +17,7 @@ from cuco_ray.model.size import Atom, Size
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SHORT_ROW, _SHORT_COLUMN = 4, 128  # one thread walks a row of this length; the second, if its elements lie apart
-BYTES_IN_FLIGHT = 96  # of a thread
+BYTES_IN_FLIGHT, _ROW_BYTES = 96, 160  # of a thread; the second, if it may keep a row
 _INLINE = 72  # characters of an expression that is written where it is used
 
 
@@ -35,7 +35,7 @@ class Functor:
     pattern: str  # equal for functors that differ only in their fields' names
     needs: frozenset[Size]  # `multiples`, as sizes
     fetched: int  # the bytes that one call of an element-wise functor loads
-    keeps_rows: bool  # in registers, from one pass to the next
+    kept: int  # how many rows it keeps in registers, from one pass to the next
 
     def launch(self, body: str) -> str:
         """The statement that runs it as a kernel of its own. `body` makes the struct."""
@@ -68,9 +68,9 @@ class _Block:
     arrays: dict[str, str] = field(default_factory=dict)  # for each pack, the first of any pass that has its address
 
 
-def batch_for(fetched: int) -> int:
+def batch_for(fetched: int, most: int = BYTES_IN_FLIGHT) -> int:
     """How many calls that each load so many bytes a thread should have in flight."""
-    return 4 if fetched <= 32 else 2 if fetched <= 80 else 1
+    return 4 if fetched <= 32 else 2 if 2 * fetched <= most else 1
 
 
 def functor(
@@ -202,7 +202,7 @@ class _Writer:
             pattern=re.sub(r"\w+", lambda word: f"@{own.index(word[0])}" if word[0] in own else word[0], members),
             needs=frozenset(self.lanes.multiples if self.lanes.count > 1 else ()),
             fetched=last.fetched if last else 0,
-            keeps_rows=any(name != first for each in passes for name, first in each["block"].arrays.items()),
+            kept=len({to for each in passes for name, to in each["block"].arrays.items() if name != to}),
         )
 
     def _batched(self, passes: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -212,7 +212,7 @@ class _Writer:
         """
         blocks = [each["block"] for each in passes if self.form.quick and self.together]
         blocks = [block for block in blocks if block.packs and not block.once]
-        batch = min((batch_for(block.fetched) for block in blocks), default=0)
+        batch = min((batch_for(block.fetched, _ROW_BYTES) for block in blocks), default=0)
         arrays: dict[tuple[str, str], str] = {}
         for block in blocks:
             block.arrays = {name: arrays.setdefault((at, mask), name) for _, name, at, mask in block.packs}
@@ -376,13 +376,22 @@ class _Writer:
             on_host(size, self.dims), "Index", wish if wish.isidentifier() and len(wish) < 28 else "size"
         )
 
+    def _divisor(self, atom: Atom) -> str:
+        """A field that divides by multiplying, if one can."""
+        number, by = atom.args
+        if not self.form.quick or atom.op not in ("//", "%") or by.indices or by.number is not None:
+            return ""
+        fits = self.domain.at_most(0, number) and self.domain.at_most(number + by, (1 << 31) - 1)
+        return self._field(f"Divisor({on_host(by, self.dims)})", "Divisor", "divisor") if fits else ""
+
     def _index(self, size: Size, known: Mapping[int, str], *, lane: bool) -> str:
         def atom_text(atom: Atom) -> str:
             if atom.name.startswith("_t"):
                 return f"Index({_bare(known[int(atom.name[2:])])})"
             if atom.name:
                 return f"(i{atom.name[1:]} + l)" if lane and atom.name == self.lanes.axis else f"i{atom.name[1:]}"
-            a, b = (self._index(arg, known, lane=lane) for arg in atom.args)
+            a, b = self._index(atom.args[0], known, lane=lane), self._divisor(atom)
+            b = b or self._index(atom.args[1], known, lane=lane)
             if atom.op in ("//", "%") and not self.domain.at_most(0, atom.args[0]):
                 return f"{'floor_div' if atom.op == '//' else 'floor_mod'}({a}, {b})"
             a, b = (

@@ -33,15 +33,15 @@ template <class T, class Body> __device__ __forceinline__ void apply(const GemmT
 }
 
 // The same for a functor that changes `values`. The tile then holds what it has left there.
-template <class T, class Body> __device__ __forceinline__ void rewrite(const GemmTileOf<T>& tile, const Body& body) {
+template <class T, class Body> __device__ __forceinline__ void rewrite(const GemmTileOf<T>& tile, const Body& body, int right = 0) {
   const OnTile<T, Body> hooks{body};
-  tile.template for_each<4>([&](int row, int col) { return hooks.fetch(row, col); },
-                            [&](int row, int col, Vector16<T> values, const auto& loaded) { tile.set(row, col, hooks.use(row, col, values, loaded)); });
+  tile.template for_each<4>([&](int row, int col) { return hooks.fetch(row, col + right); },
+                            [&](int row, int col, Vector16<T> values, const auto& loaded) { tile.set(row, col, hooks.use(row, col + right, values, loaded)); });
 }
 
 // A product and then a collective that only moves it, into any memory, over LSA. A rank leaves each tile in its outbox,
-// and takes the peers' tiles of the same turn from theirs, while its next is multiplied. All ranks need the same
-// ctx.sms and GemmTuning, without `split`. A member of the Kernel, passed to kernels by value.
+// and takes the peers' earlier tiles from theirs while its next is multiplied. The whole block takes what is left at
+// the end. All ranks need the same ctx.sms and GemmTuning, without `split`. A member of the Kernel, passed by value.
 template <class Gemm, class D> class GemmSwap {
   static_assert(D::backend == Backend::lsa, "a GemmSwap needs the lsa backend");
   using T = typename Gemm::Out;
@@ -49,85 +49,127 @@ template <class Gemm, class D> class GemmSwap {
   using Values = Vector16<T>;
 
  public:
-  // Collective. m and n are the most that the product has.
-  GemmSwap(Context& ctx, int64_t m, int64_t n) : channel_(ctx, Gemm::max_tiles(m, n)), outbox_(Buffer<T>::scratch(ctx, m * n)) {}
+  // Collective. m and n are the most that the product has. An epilogue takes at most `takes` of the peers' tiles: each
+  // costs it about as long as 800 of k cost the tensor cores, and the whole block a third of that.
+  GemmSwap(Context& ctx, int64_t m, int64_t n, int takes = 1)
+      : channel_(ctx, Gemm::max_tiles(m, n)), outbox_(Buffer<T>::scratch(ctx, m * n)), takes_(takes) {}
 
   // Each of these stands in place of gemm.run, and is a whole round. first(tile) sees this rank's tiles before they
   // leave. The functor's indices are the sender's share, the row within it, and the column.
 
   template <class First, class Body> __device__ __forceinline__ void all_gather(const Gemm& gemm, First first, const Body& body) const {
-    auto round = channel_.begin();
-    gemm.run([&](const Tile& tile) {
-      first(tile);
-      offer(round, gemm, tile, channel_.others());
-      keep(tile, body, channel_.rank, 0);
-      round.wait(tile, channel_.others(), tile.index);
-#pragma unroll 1
-      for (int hops = 1; hops < channel_.ranks; ++hops) {
-        const int sender = (channel_.rank + hops) % channel_.ranks;
-        take(tile, body, outbox_.on(sender), gemm.n(), sender, 0);
-      }
-    });
-    round.leave(ncclCoopCta());
+    const auto route = [&](int) { return Route{channel_.all(), channel_.others(), 0, 0, true}; };
+    run(gemm, 1, [&](int) { return GemmGroup{0, gemm.m()}; }, channel_.ranks - 1, route, first, body);
   }
 
   // Rank r gets the r-th share of every rank's rows. Build the Gemm with .shares = ranks.
   template <class First, class Body> __device__ __forceinline__ void all_to_all(const Gemm& gemm, First first, const Body& body) const {
-    auto round = channel_.begin();
     const int rank = channel_.rank, ranks = channel_.ranks, rows = gemm.share(0).rows;
-    gemm.run(ranks, [&](int group) { return gemm.share(rank + 1 + group); }, [](const GemmPlace&) {}, [&](const Tile& tile) {
-      const int target = (rank + 1 + tile.group) % ranks, sender = (rank + ranks - 1 - tile.group) % ranks;
-      first(tile);
-      if (target == rank) return keep(tile, body, rank, rank * rows);
-      offer(round, gemm, tile, target);
-      round.wait(tile, sender, tile.index);
-      take(tile, body, outbox_.on(sender) + int64_t(rank) * rows * gemm.n(), gemm.n(), sender, target * rows);
-    });
-    round.leave(ncclCoopCta());
+    const auto route = [&](int group) {
+      const int target = (rank + 1 + group) % ranks;
+      return Route{target, (rank + ranks - 1 - group) % ranks, target * rows, rank * rows, true};
+    };
+    run(gemm, ranks, [&](int group) { return gemm.share(rank + 1 + group); }, 1, route, first, body);
+  }
+
+  // Rank r gets the r-th share of the columns, which are the tiles whose `matrix` is r. Build the Gemm, in the nt
+  // layout, with .n as that share and .matrices = ranks.
+  template <class First, class Body> __device__ __forceinline__ void columns_to_all(const Gemm& gemm, First first, const Body& body) const {
+    const int rank = channel_.rank, ranks = channel_.ranks;
+    const auto target = [&](int group) { return (rank + 1 + group) % ranks; };
+    const auto route = [&](int group) { return Route{target(group), (rank + ranks - 1 - group) % ranks, 0, rank * gemm.m(), true}; };
+    run(gemm, ranks, [&](int group) { return GemmGroup{0, gemm.m(), target(group)}; }, 1, route, first, body);
   }
 
   // Every rank sends to one and receives from one, whose share is 0.
   template <class First, class Body>
   __device__ __forceinline__ void pass_on(const Gemm& gemm, int target, int sender, First first, const Body& body) const {
-    auto round = channel_.begin();
-    gemm.run([&](const Tile& tile) {
-      first(tile);
-      if (target == channel_.rank) return keep(tile, body, 0, 0);
-      offer(round, gemm, tile, target);
-      round.wait(tile, sender, tile.index);
-      take(tile, body, outbox_.on(sender), gemm.n(), 0, 0);
-    });
-    round.leave(ncclCoopCta());
+    run(gemm, 1, [&](int) { return GemmGroup{0, gemm.m()}; }, 1, [&](int) { return Route{target, sender, 0, 0, false}; }, first, body);
   }
 
  private:
   Channel<D> channel_;
   Buffer<T> outbox_;
+  int takes_;
 
-  // Peers that have opened this round have finished reading the one before.
-  __device__ __forceinline__ void offer(Round<D>& round, const Gemm& gemm, const Tile& tile, Ranks peers) const {
-    round.await(tile, peers);
-    tile.store(outbox_.data, gemm.n());
-    round.signal(tile, peers, tile.index);
-  }
+  // Of a group of rows, which starts at row `top`. What the senders have for this rank starts at `their_top`.
+  struct Route {
+    Ranks targets, senders;
+    int top, their_top;
+    bool by_share;
+  };
 
-  // In both, the share's rows count from `top`.
-  template <class Body> __device__ __forceinline__ static void keep(const Tile& tile, const Body& body, int share, int top) {
-    const OnTile<T, Body> hooks{body};
-    tile.template for_each<4>([&](int row, int col) { return hooks.fetch(row - top, col, share); },
-                              [&](int row, int col, Values values, const auto& loaded) { hooks.use(row - top, col, values, loaded, share); });
-  }
+  // The block's tiles whose like it has yet to take from the peers. `taken` counts a tile once for each sender.
+  struct Backlog {
+    static constexpr int size = 32;
+    GemmPlace places[size];
+    int offered, taken;
+  };
 
-  template <class Body> __device__ __forceinline__ static void take(const Tile& tile, const Body& body, const T* from, int64_t n, int share, int top) {
-    const OnTile<T, Body> hooks{body};
-    struct Taken {
-      Values values;
-      decltype(hooks.fetch(0, 0, 0)) loaded;
+  template <class GroupAt, class RouteOf, class First, class Body>
+  __device__ __forceinline__ void run(const Gemm& gemm, int groups, GroupAt group_at, int senders, RouteOf route_of, First& first, const Body& body) const {
+    __shared__ Backlog backlog;
+    if (threadIdx.x == 0) backlog.offered = backlog.taken = 0;
+    auto round = channel_.begin();
+    const int rank = channel_.rank;
+    const int64_t n = gemm.n();
+    const auto take_until = [&](const GemmCrew& crew, int end) {
+#pragma unroll 1
+      for (int i = backlog.taken; i < end; ++i) {
+        const GemmPlace place = backlog.places[i / senders % Backlog::size];
+        const Route route = route_of(place.group);
+        const int sender = senders > 1 ? (rank + 1 + i % senders) % channel_.ranks : *route.senders.begin();
+        if (i % senders == 0) round.wait(crew, route.senders, place.index);
+        take(crew, place, body, outbox_.on(sender) + route.their_top * n, n, route.by_share ? sender : 0, route.top);
+      }
     };
-    constexpr int batch = std::clamp<int>(14 / (1 + sizeof(Taken::loaded) / 16), 1, 12);
-    tile.template for_each<batch>(
-        [&](int row, int col) { return Taken{Values::at(from + (row - top) * n + col), hooks.fetch(row - top, col, share)}; },
-        [&](int row, int col, Values, const Taken& taken) { hooks.use(row - top, col, taken.values, taken.loaded, share); });
+    gemm.run(groups, group_at, [](const GemmPlace&) {}, [&](const Tile& tile) {
+      const Route route = route_of(tile.group);
+      const Ranks peers = route.targets.without(rank);
+      first(tile);
+      round.await(tile, channel_.others());  // they have then finished reading the round before
+      if (route.targets.has(rank)) keep(tile, body, peers.empty() ? nullptr : outbox_.data, n, route.by_share ? rank : 0, route.top);
+      else tile.store(outbox_.data + tile.matrix * n * gemm.m(), n);
+      round.signal(tile, peers, tile.index);
+
+      const int offered = backlog.offered;
+      const int taken = min(max(backlog.taken + takes_, (offered + 1 - Backlog::size) * senders), offered * senders);
+      take_until(tile, taken);
+      tile.sync();
+      if (tile.leader()) backlog.places[offered % Backlog::size] = tile, backlog.offered += !peers.empty(), backlog.taken = taken;
+    });
+    __syncthreads();
+    take_until(GemmCrew(threadIdx.x, blockDim.x), backlog.offered * senders);
+    round.leave(ncclCoopCta());
+  }
+
+  // In both, the share's rows count from `top`. The tile also goes to `outbox`, if there is one.
+  template <class Body> __device__ __forceinline__ static void keep(const Tile& tile, const Body& body, T* outbox, int64_t n, int share, int top) {
+    const OnTile<T, Body> hooks{body};
+    tile.template for_each<4>([&](int row, int col) { return hooks.fetch(row - top, col, share); }, [&](int row, int col, Values values, const auto& loaded) {
+      if (outbox) Values::at(outbox + row * n + col) = values;
+      hooks.use(row - top, col, values, loaded, share);
+    });
+  }
+
+  template <class Body>
+  __device__ __forceinline__ static void take(const GemmCrew& crew, const GemmPlace& place, const Body& body, const T* from, int64_t n, int share, int top) {
+    const OnTile<T, Body> hooks{body};
+    using Loaded = decltype(hooks.fetch(0, 0, 0));
+    constexpr int batch = std::clamp<int>(14 / (1 + sizeof(Loaded) / 16), 1, 11);
+    const unsigned across = place.cols / Values::size, down = crew.size() / across, first = crew.thread_rank() / across;
+    const int col = place.col + (crew.thread_rank() - first * across) * Values::size, end = place.row - top + place.rows;
+#pragma unroll 1
+    for (int row = first < down ? place.row - top + first : end; row < end; row += batch * down) {
+      Values values[batch] = {};
+      Loaded loaded[batch] = {};
+#pragma unroll
+      for (int i = 0; i < batch; ++i)
+        if (const int at = row + i * down; at < end) values[i] = Values::at(from + at * n + col), loaded[i] = hooks.fetch(at, col, share);
+#pragma unroll
+      for (int i = 0; i < batch; ++i)
+        if (const int at = row + i * down; at < end) hooks.use(at, col, values[i], loaded[i], share);
+    }
   }
 };
 

@@ -15,6 +15,8 @@ struct Divisor {
     factor = (((uint64_t{1} << shift) - value) << 32) / value + 1;
   }
   __device__ __forceinline__ uint32_t into(uint32_t number) const { return (__umulhi(number, factor) + number) >> shift; }
+  __device__ __forceinline__ friend int operator/(int number, const Divisor& by) { return by.into(number); }
+  __device__ __forceinline__ friend int operator%(int number, const Divisor& by) { return number - by.into(number) * by.value; }
 };
 
 // Stands in for a functor's pointer. Share s of the indices lies on rank s, moved back by s * step.

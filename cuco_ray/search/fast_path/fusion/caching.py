@@ -40,8 +40,9 @@ def piece_kib(chain: Chain, cells: int) -> int:
 
 
 def prefetched(chain: Chain) -> list[str]:
-    """The inputs of a chain that waits for memory's latency. A prefetch only costs one that waits for its bandwidth."""
-    return [name for name in _inputs(chain) if _bytes(chain, name) <= _PREFETCHED_BYTES] if is_small(chain) else []
+    """The small buffers of a chain that waits for latency. One that waits for bandwidth would only lose by it."""
+    used = dict.fromkeys(name for at in chain.nodes for name in sorted(chain.step.reads[at] | chain.step.writes[at]))
+    return [name for name in used if _bytes(chain, name) <= _PREFETCHED_BYTES] if is_small(chain) else []
 
 
 def _inputs(chain: Chain) -> list[str]:

@@ -68,7 +68,7 @@ class _Writer:
         self.chain, self.made, self.scope, self.step = chain, made, scope, chain.step
         self.arrays: dict[object, _Array] = {}
         self.stages: list[_Stage] = []
-        self.mails: list[dict[str, str]] = []
+        self.mails: list[dict[str, Any]] = []
         self.peers: dict[str, str] = {}
         self.passes: list[dict[str, Any]] = []
         self.multiples: set[Size] = set()
@@ -105,6 +105,8 @@ class _Writer:
 
         heavy = any(len(member.loop.terms) > _MANY_TERMS for member in chain.members.values())
         few = typical(chain.units) <= 128 and chain.widest >= 2048
+        holds_rows = any(each["called"].functor.kept > 1 for each in self.passes)
+        resident = 512 if heavy or few else 768 if holds_rows else 1024
         scope.include("relay_mail.cuh" if self.mails else "relay.cuh")
         prefetched, stages = self._prefetched(), self._in_order()
         footprint = caching.footprint(chain)
@@ -120,7 +122,7 @@ class _Writer:
             bytes=scope.host(footprint),
             grain=_FLAT_GRAIN if chain.is_flat else 1,
             threads=scope.knob("threads", 512 if few else 128, (64, 128, 256, 512, 1024)),
-            resident=scope.knob("resident", 512 if heavy or few else 1024, (512, 768, 1024, 1280), "threads on an SM"),
+            resident=scope.knob("resident", resident, (512, 768, 1024, 1280), "threads on an SM"),
             piece_kib=scope.knob("piece_kib", piece_kib, caching.PIECE_KIB, "what a block touches for a piece"),
             prefetched=prefetched,
             arrays=[*self.arrays.values(), *prefetched],
@@ -158,7 +160,7 @@ class _Writer:
         source = self._whole(move.send, move.count, move.sends_shares)
         to = self._whole(move.recv, move.count, move.receives_shares, written=True)
         name = self.scope.names.new(f"{move.send.buffer}_mail")
-        self.mails.append({"name": name, "type": source.array.type, "width": source.array.width})
+        self.mails.append({"name": name, "type": source.array.type, "width": source.array.width, "ends": (to, source)})
         peers = {"target": move.target and self._peer(move.target), "sender": move.source and self._peer(move.source)}
         self._stage(self.start[at], at, "post", to=None, source=source, mail=name, **peers)
         self._stage(self.end[at], at, "collect", to=to, source=source, mail=name, **peers)
@@ -254,13 +256,13 @@ class _Writer:
         name = scope.names.new(f"pass{len(self.passes) + 1}")
         self.passes.append({"name": name, "called": called, "by_share": member.by_share})
         batch = batch_for(made.fetched) if not loop.row_wise else 1
-        last, strip = step.domain.typical(Size.parse(loop.extents[-1])), 32 * made.lanes[0] * batch
-        along = batch > 1 and (last % strip == 0 or last >= 8 * strip) and not caching.is_small(self.chain)
+        last, strip = step.domain.typical(count(indexing.sizes(loop.extents[-1:]))), 32 * made.lanes[0] * batch
+        along = min(batch, made.lanes[0]) > 1 and (last % strip == 0 or last >= 8 * strip)
         values = {
             "name": name,
             "called": called,
             "batch": batch,
-            "flag": made.keeps_rows or along,
+            "flag": made.kept or (along and not caching.is_small(self.chain)),
             "bound": [(called.fields[buffer], span) for buffer, span in spans.items()],
         }
         reads, writes = ({spans[b].array.name if b in spans else b for b in each} for each in (loop.reads, loop.writes))
@@ -284,7 +286,7 @@ class _Writer:
     def _prefetched(self) -> list[_Array]:
         """Each as one unit."""
         found = []
-        for buffer in caching.prefetched(self.chain):
+        for buffer in filter(self.scope.uses, caching.prefetched(self.chain)):
             kind, width = c_type(self.step.buffers[buffer].dtype), self.scope.host(self.step.elements(buffer))
             found.append(_Array(self.scope.names.new(f"{buffer}_all"), kind, width, "1", 0, self.scope.pointer(buffer)))
         return found

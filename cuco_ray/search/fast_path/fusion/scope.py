@@ -98,6 +98,9 @@ class Scope:
         self._pointers[buffer] = written or self._pointers.get(buffer, False)
         return self._moved(self.identifier(buffer), place)
 
+    def uses(self, buffer: str) -> bool:
+        return buffer in self._pointers or buffer in self._windows
+
     def window(self, view: graph.View) -> str:
         """As a Buffer."""
         is_tensor = view.buffer in self.step.tensors

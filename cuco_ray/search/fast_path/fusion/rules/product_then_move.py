@@ -1,5 +1,6 @@
 """A product and then an all-gather, an all-to-all or a ring of sends: each tile leaves from the epilogue."""
 
+from cuco_ray.codegen.domain import ONE
 from cuco_ray.model import graph
 from cuco_ray.model.size import Size
 from cuco_ray.search.fast_path.fusion import indexing, products
@@ -22,15 +23,18 @@ def match(step: Step, at: int) -> Fusion | None:
         raise Misfit(f"over {step.backend}, the epilogue can only gather")
     fed = products.feed(step, product, at, move)
     products.require_together(step, fed, at, move)
-    form, nodes = _form(step, fed, move), {*fed.nodes, at}
-    multiples = product.multiples(RANKS if form == "swap" and move.sends_shares else 1)
+    by_columns = _by_columns(step, fed, move)
+    fed = by_columns or fed
+    form, nodes = "swap" if by_columns else _form(step, fed, move), {*fed.nodes, at}
+    by_rows = form == "swap" and move.sends_shares and not by_columns
+    multiples = product.multiples(RANKS if by_rows else 1) + [(product.n, 8 * RANKS)] * bool(by_columns)
     multiples += [(Size.parse(move.recv.offset), Size.of(8)), *[(move.count, Size.of(8))] * (form == "deal")]
     products.require_multiples(step, multiples)
 
     sink = None
     if form == "swap":
-        rows = product.m / RANKS if move.sends_shares else product.m
-        shape = (RANKS if move.receives_shares else Size.of(1), rows, product.n)
+        rows, columns = product.m / (RANKS if by_rows else ONE), product.n / (RANKS if by_columns else ONE)
+        shape = (RANKS if move.receives_shares else ONE, rows, columns)
         sink = products.consumer(step, at, move.recv, shape, nodes) if step.backend == "lsa" else None
         if not sink and move.op == "all_gather" and (step.is_reachable(move.recv) or step.backend != "lsa"):
             form = "push"
@@ -41,18 +45,39 @@ def match(step: Step, at: int) -> Fusion | None:
         for size, divisor in multiples:
             scope.need(size, divisor)
         scope.include("channel.cuh")
-        scope.agree(form, move.op, product.batch)
+        scope.agree(form, by_rows, move.op, product.batch)
         last, sent = _dealer(step, fed, move) if form == "deal" else (sink, "")
-        before = fed.between.called(scope, fed.dtype) if fed.between and form != "deal" else None
+        works = fed.between and form != "deal" and len(fed.between.loop.terms) + len(fed.between.loop.stores) > 2
+        before = fed.between.called(scope, fed.dtype) if fed.between and works else None
         after = last.called(scope, fed.dtype, striped=sent) if last else None
         gemm = products.gemm(scope, product, fed.dtype, pace=70 if form == "push" and not before else 0)
-        return scope.render(
-            "product_then_move.cuh.j2", form=form, move=move, product=product, gemm=gemm, before=before, after=after
-        )
+        takes = max(each for each in (1, 2, 3, 7) if each == 1 or 1024 * (each + 1) <= step.domain.typical(product.k))
+        values = {"form": form, "move": move, "product": product, "gemm": gemm, "takes": takes}
+        values |= {"by_rows": by_rows, "by_columns": bool(by_columns)}
+        return scope.render("product_then_move.cuh.j2", before=before, after=after, **values)
 
     joined = nodes | (sink.nodes if sink else set())
     few_rows = step.domain.typical(product.shape[0]) < products.TILE_ROWS
     return Fusion("moving", [NAME, *[on_the_way.NAME] * (len(joined) > 2)], frozenset(joined), write, few_rows)
+
+
+def _by_columns(step: Step, fed: Feed, move: Move) -> Feed | None:
+    """The same with its elements left in the tile, if each rank is sent a share of the columns, as of the heads."""
+    product, between, domain = fed.product, fed.between, step.domain
+    if move.op != "all_to_all" or fed.in_place or not between or product.batch != 1 or product.layout != "nt":
+        return None
+    if step.dtype(move.send) != fed.dtype or domain.quotient(product.n, RANKS) is None:
+        return None
+    if domain.typical(product.n / RANKS) % 8:
+        return None
+    shape = product.m, RANKS, product.n / RANKS
+    sent, (row, share, column) = step.alias(move.send.buffer), (axes := indexing.axes(shape))
+    loop = indexing.renamed(between.loop, stored={move.send.buffer: sent})
+    split = indexing.reindexed(loop, domain, shape, domain.reshaped(axes, shape, product.shape))
+    gap = indexing.stores(split, sent)[0] - (share * product.m + row) * shape[2] - column
+    if not all(domain.equal(factor, 0) for factor in gap.linear().values()):
+        return None
+    return Feed(product, Epilogue(between.at, loop, between.given, sent), fed.dtype)
 
 
 def _form(step: Step, fed: Feed, move: Move) -> str:
