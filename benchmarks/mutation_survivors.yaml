@@ -55,7 +55,6 @@ It waits for more than it needs:
 Under GIN the call is the same, or its signal follows the puts whatever its order:
 - 'allreduce_rmsnorm/fused_gin.cu: «round.signal( → round.acknowledge(»'
 - 'allreduce_rmsnorm/fused_gin.cu: «round.signal( → round.acknowledge(» #2'
-- 'gemm_allgather/fused_gin.cu: «round.close( → round.done_reading(»'
 - 'moe/fused_gin.cu: «round.close( → round.done_reading(»'
 - 'moe/fused_gin.cu: «round.signal( → round.acknowledge(»'
 - 'ulysses_attention/fused_gin.cu: f (stage == stages - 1) «round.close( → round.done_reading(»'

@@ -26,6 +26,7 @@ from cuco_ray.backends.cascade import Cascade
 from cuco_ray.backends.cuda import compiler
 from cuco_ray.backends.cuda.evaluator import CudaEvaluator
 from cuco_ray.errors import CucoError, InputError
+from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.job import Job
 from cuco_ray.model.legality import missing_feature
 from cuco_ray.model.settings.judge import JudgeSettings
@@ -33,7 +34,7 @@ from cuco_ray.model.source import read_directive
 from cuco_ray.model.verdict import Depth, Verdict
 from cuco_ray.model.workload import Range, Workload
 from cuco_ray.search import design_space
-from cuco_ray.search.fast_path import lower
+from cuco_ray.search.fast_path import fusing, lower
 from cuco_ray.search.fast_path.members import Unlowerable
 from cuco_ray.search.fast_path.rules import lower_by_rules
 
@@ -71,9 +72,11 @@ def variants(job: Job, skip: Container[str] = ()) -> dict[str, str]:
     return {path.stem: path.read_text() for path in paths if path.stem not in skip}
 
 
-def seeds(job: Job, backends: tuple[str, ...]) -> dict[str, str]:
-    directives = {name: read_directive(source) for name, source in job.workload.seeds.items()}
-    return {name: job.workload.seeds[name] for name, d in directives.items() if not d or d.backend in backends}
+def seeds(job: Job, backends: tuple[CommBackend, ...]) -> dict[str, str]:
+    """A workload that ships none has the fusion rules' kernels."""
+    designs = ((each, design) for each in backends for design in fusing.planned(job, each).designs[:1])
+    found = job.workload.seeds or {f"rules_{each}.cu": design.source for each, design in designs}
+    return {name: text for name, text in found.items() if not (d := read_directive(text)) or d.backend in backends}
 
 
 def run_folder(job: Job, runs: Path) -> Path:

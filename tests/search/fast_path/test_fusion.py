@@ -44,7 +44,7 @@ def test_a_built_in_product_is_fused_with_the_knobs_of_its_seed(name, rule, back
     assert analyze(design.source).calls == ()
     assert (read_directive(design.source).backend, read_directive(design.source).placement) == (backend, "fused")
     ours = {knob.name.partition("_")[2]: knob.value for knob in read_knobs(design.source)}
-    assert backend == "gin" or all(ours[k.name] == k.value for k in read_knobs(workload.seeds["fused_lsa.cu"]))
+    assert all(ours[knob.name] == knob.value for knob in read_knobs(workload.seeds.get(f"fused_{backend}.cu", "")))
 
 
 def test_rows_that_change_their_order_do_not_part_a_product_from_its_collective():

@@ -50,7 +50,8 @@ def match(step: Step, at: int) -> Fusion | None:
         works = fed.between and form != "deal" and len(fed.between.loop.terms) + len(fed.between.loop.stores) > 2
         before = fed.between.called(scope, fed.dtype) if fed.between and works else None
         after = last.called(scope, fed.dtype, striped=sent) if last else None
-        gemm = products.gemm(scope, product, fed.dtype, pace=70 if form == "push" and not before else 0)
+        paced = step.backend == "lsa" and not before
+        gemm = products.gemm(scope, product, fed.dtype, pace=70 if form == "push" and paced else 0)
         takes = max(each for each in (1, 2, 3, 7) if each == 1 or 1024 * (each + 1) <= step.domain.typical(product.k))
         values = {"form": form, "move": move, "product": product, "gemm": gemm, "takes": takes}
         values |= {"by_rows": by_rows, "by_columns": bool(by_columns)}
