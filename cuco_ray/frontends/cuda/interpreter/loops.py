@@ -6,7 +6,7 @@ from typing import Any
 
 from cuco_ray.frontends.cuda.interpreter import terms
 from cuco_ray.frontends.cuda.interpreter.conversions import as_number
-from cuco_ray.frontends.cuda.interpreter.expressions import MAX_LISTED
+from cuco_ray.frontends.cuda.interpreter.places import MAX_LISTED
 from cuco_ray.frontends.cuda.interpreter.state import MAX_SPENT, WORLD_RANK, narrowed
 from cuco_ray.frontends.cuda.interpreter.statements import Jumps, Statements, bound_names
 from cuco_ray.frontends.cuda.interpreter.terms import Number, Symbol, Term

@@ -63,7 +63,7 @@ class Statements(Expressions):
             case "return_statement":
                 if syntax.children and isinstance(result := scope.find(RESULT), Cell):
                     if result.type.form == "reference":
-                        self.store(result, self._address(syntax.children[0], scope))
+                        self.store(result, self.address(syntax.children[0], scope))
                     else:
                         self.write([(result, ())], self.value(syntax.children[0], scope), naming=False)
                 return {"return": 1}
