@@ -5,9 +5,10 @@
 
 CUCO_DIRECTIVE(lsa, cta, fused, peer, 65536);
 using namespace cuco_ray;
+using Product = Gemm<128, 0>;
 
-__global__ void __launch_bounds__(Gemm<>::threads, 1)
-gather(const __grid_constant__ Gemm<> gemm, const __grid_constant__ Channel<Directive> channel, Buffer<bf16> mine, int stage) {
+__global__ void __launch_bounds__(Product::threads, 1)
+gather(const __grid_constant__ Product gemm, const __grid_constant__ Channel<Directive> channel, Buffer<bf16> mine, int stage) {
   auto round = channel.begin();
   const int64_t n = gemm.n();
   gemm.run([&](const GemmTile& tile) {
@@ -28,7 +29,7 @@ struct Kernel {
 
   void step(Context& ctx) {
     const int64_t m = ctx.dim("m"), n = ctx.dim("n"), k = ctx.dim("k");
-    Gemm<>(ctx, {ctx.tensor("a").as<bf16>(), ctx.tensor("b").as<bf16>(), m, n, k}, {.pace = 70, .split = true})
+    Product(ctx, {ctx.tensor("a").as<bf16>(), ctx.tensor("b").as<bf16>(), m, n, k}, {.pace = 70, .split = true})
         .launch(gather, ctx.stream, channel, c + ctx.rank * m * n, int(ctx.dim("stage")));
   }
 };

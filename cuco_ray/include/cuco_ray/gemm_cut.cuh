@@ -47,7 +47,7 @@ template <int TileM, Activation Act, class Format> struct HopperCut {
   static int best_cluster(const Problem& p, int sms) {
     const int64_t down = ceil_div<int64_t>(p.m / p.shares, TileM);
     if (sms % 2) return 1;
-    return (straddles(p) ? down % 2 == 0 || down > 8 : down % 2 == 0 && p.k >= 64 * slice) ? 2 : 1;
+    return (straddles(p) ? down % 2 == 0 || down > 8 : down % 2 == 0 && p.k >= 4096) ? 2 : 1;
   }
 
   static HopperCut best(const Problem& p, const GemmTuning& tuning, int cluster, int sms) {

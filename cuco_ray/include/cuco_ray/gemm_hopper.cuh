@@ -40,14 +40,14 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     const Shared shared(gemm_memory, stage_room_);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that whole warps branch together
     open(shared, warp);
-    if (warp == 11) {
-      if (ptx::elect()) load(shared, walk, ready);
-      __syncwarp();
-    } else if (warp < 8) {
+    if (warp < 8) {
       Progress progress{0, warp < team_warps, warp < team_warps};
 #pragma unroll 1
       for (Kind kind; (kind = Kind(__shfl_sync(~0u, int(shared.order(progress.tile).kind), 0))) != none;)
         with_width(typename Cut::Widths(), widths_[kind], [&]<int Width>() { multiply<Width>(shared, kind, progress, finish, warp); });
+    } else if (warp == 11) {
+      if (ptx::elect()) load(shared, walk, ready);
+      __syncwarp();
     }
     drain(shared, warp >= 8 && warp < 11, epilogue, background);
     if (threadIdx.x < Shared::barriers) ptx::mbarrier_invalidate(shared.barrier(threadIdx.x));
@@ -65,8 +65,8 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
 
   HopperLoop(const Problem& p, const GemmTuning& tuning, int clusters, int cluster, const Cut& cut)
       : tiling(tiling_of(p, tuning, TileM, cut.width / halves)), cluster_(cluster), stage_room_(cut.stage_room()),
-        slices_(ceil_div<int64_t>(p.k, slice)), ahead_(std::min(4, slices_ / 2)), ends_short_((p.k - 1) % slice < slice / 4),
-        prefetches_(ahead_ && cut.prefetches(p, cluster)), operands_(p, cut, cluster) {
+        slices_(ceil_div<int64_t>(p.k, slice)), ahead_(cut.prefetches(p, cluster) ? std::min(4, slices_ / 2) : 0),
+        ends_short_((p.k - 1) % slice < slice / 4), operands_(p, cut, cluster) {
     tiling.band = ceil_div(tiling.band, cluster);
     tiling.whole_turns = cut.whole_turns, tiling.piece_cols = cut.piece / halves, tiling.pieces = ceil_div(cut.width, cut.piece);
     for (const Kind kind : {whole, piece}) {
@@ -179,7 +179,7 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     if (cluster() > 1) ptx::cluster_sync();
   }
 
-  // It finds the next tile `ahead_` slices early, and prefetches that far ahead of its loads.
+  // It prefetches `ahead_` slices ahead of its loads, and so finds the next tile that much early.
   template <class Walk, class Ready> __device__ __forceinline__ void load(const Shared& shared, Walk walk, Ready& ready) const {
     ptx::fence_proxy_async_shared();  // an earlier run may have staged a tile here
     Kind ring = whole, kind;
@@ -193,7 +193,7 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     };
     const auto load_slices = [&](int count) {
       const int bytes = Cut::stage_bytes(now.width);
-      const bool prefetches = prefetches_ && ring == whole && kind != none;
+      const bool prefetches = ahead_ && ring == whole && kind != none;
 #pragma unroll 1
       for (; count > 0; --count, at.advance(), now.k += now.step, next.k += next.step) {
         const uint32_t full = shared.full(ring, at.stage), a = shared.stages() + at.stage * bytes, b = a + Cut::stage_bytes(0);
@@ -244,7 +244,6 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
       return ptx::wgmma_descriptor(shared.stages() + row * row_bytes, by_k ? panel_bytes : 16, atom_bytes, row_bytes);
     };
     const uint64_t a = descriptor(first_row / 64 * 64, Format::a_by_k), b = descriptor(TileM, Format::b_by_k);
-    kind = Kind(__shfl_sync(~0u, int(kind), 0));
     const auto release = [&](int stage) {
       if (lane >= cluster()) return;
       if (cluster() == 1) ptx::mbarrier_arrive(shared.empty(kind, stage));
@@ -311,7 +310,7 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
     if (std::is_same_v<Finish, Unchanged> || place.rows <= 0) return;
     const int thread = threadIdx.x % 128;
     const float result = finish(place.row + min(thread, place.rows - 1), place.col + min(2 * thread, place.cols - 1), 1);
-    if (__float_as_uint(result) == ~0u) __nanosleep(0);  // with no use, ptxas would drop the loads
+    if (__float_as_uint(result) == ~0u) __threadfence_block();  // with no use, ptxas would drop the loads
   }
 
   // sums[4 j] to sums[4 j + 3] are two pairs in columns 8 j to 8 j + 7, the second eight rows below the first.
@@ -326,8 +325,8 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
         sums[i] = finish(rows[i / 2 % 2], place.col + col + column(i / 4 * 8) + i % 2, sums[i]);
       }
     };
-    // The widest tiles have no registers to spare for an address for each load.
-    if (Cols > 224 && !std::is_same_v<Finish, Unchanged> && place.cols == Cols) apply([](int first) { return first; });
+    // Wide tiles have no registers to spare for an address for each load.
+    if (Cols > 192 && !std::is_same_v<Finish, Unchanged> && place.cols == Cols) apply([](int first) { return first; });
     else apply([&](int first) { return min(first, place.cols - 8); });
   }
 
@@ -379,7 +378,7 @@ template <int TileM, int Cluster, Activation Act, class Format> class HopperLoop
 
   int cluster_, stage_room_;
   int slices_, ahead_;
-  bool ends_short_, prefetches_;  // the first says that one instruction covers the last slice
+  bool ends_short_;  // one instruction covers the last slice
   int widths_[2], stages_[2], row_clocks_[2];  // by Kind
   Turns a_turns_, b_turns_;
   Operands operands_;
