@@ -28,10 +28,10 @@ def search(options: argparse.Namespace, out: Path) -> tuple[float, list[Progress
     began, reached, looks = psutil.Process().create_time(), dict[str, float](), list[Progress]()
 
     def watch(progress: Progress) -> None:
-        if progress.phase == "final":
-            raise KeyboardInterrupt  # the winner is of no interest here
         if progress.phase not in ("stopped", "done"):
             looks.append(progress)
+        if progress.phase == "final":
+            raise KeyboardInterrupt  # the winner is of no interest here
         stages = {"begun": True, "baseline checked": progress.groups, "first verdict": progress.candidates > 1}
         stages |= {"first champion, checked in full": progress.best_id}
         for stage in (stage for stage, has in stages.items() if has and stage not in reached):
