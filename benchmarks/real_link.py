@@ -50,7 +50,8 @@ def main() -> int:
         print(f"{name}: measured {verdict.speedup}, ranked as {verdict.score}; {verdict.projection or verdict.message}")
         print("  diagnoses:", verdict.profile and [one.flaw for one in verdict.profile.diagnoses])
     reader, sender = trials["reader"], trials["sender"]
-    print(f"The winner is the {result.best.operator or 'baseline'}, at {result.best.speedup:.3f}×.")
+    names = {trial.candidate.id: name for name, trial in trials.items()}
+    print(f"The winner is the {names.get(result.best.id, 'baseline')}, at {result.best.speedup:.3f}×.")
     return int(result.best.id != sender.candidate.id or (reader.verdict.speedup or 0) <= result.best.speedup)
 
 

@@ -85,6 +85,14 @@ def read_knobs(source: str) -> list[Knob]:
     ]
 
 
+def host_knobs(source: str) -> set[str]:
+    """Those that only fill fields by name, as in `{.band = band}`. That is how the host tunes the parts."""
+    code = KNOB.sub("", code_only(source))
+    filling = r"[{,]\s*\.\w+\s*=[^,;{}<>()]*?"
+    uses = {knob.name: rf"(?<![.\w]){knob.name}\b" for knob in read_knobs(source)}
+    return {name for name, use in uses.items() if len(re.findall(use, code)) == len(re.findall(filling + use, code))}
+
+
 def with_knobs(source: str, values: dict[str, int]) -> str:
     for match in reversed(list(KNOB.finditer(code_only(source)))):
         if match[1] in values:

@@ -55,14 +55,14 @@ class Evolution:
     async def run(self, until: int) -> Ending:
         """Go on until `until` candidates are judged, another budget is spent, or nothing more can be tried."""
         try:
-            if not self._judging.in_rounds and self._unchecked_leader():
-                self._tasks[asyncio.create_task(self._check_leaders())] = None
-                if self._llm:  # its prompts should have the diagnoses; knob trials need not wait for them
-                    await asyncio.wait(self._tasks)
+            self._begin_leaders_check()
+            if self._tasks and self._llm:  # its prompts should have the diagnoses; knob trials need not wait for them
+                await asyncio.wait(self._tasks)
             while self._ledger.shares().get("time", 0) < 1:
                 for task in [task for task in self._tasks if task.done()]:
                     del self._tasks[task]
                     task.result()
+                    self._begin_leaders_check()
                 if self._start_again:
                     await self._replace_starting_point()
                 elif (room := self._room(until)) > 0 and (plans := await self._next_plans(room)):
@@ -87,8 +87,12 @@ class Evolution:
     def _begin(self, plans: Sequence[Plan]) -> None:
         self._tasks |= {asyncio.create_task(self._try(plan)): plan for plan in plans}
 
+    def _begin_leaders_check(self) -> None:
+        if not self._judging.in_rounds and None not in self._tasks.values() and self._unchecked_leader():
+            self._tasks[asyncio.create_task(self._check_leaders())] = None
+
     def _unchecked_leader(self) -> Trial | None:
-        """The fastest kernel, if its full check was put off."""
+        """The fastest kernel, if its full check was put off, or spared for the sake of one that then fell."""
         topology = self._world[1].topology
         here = (trial for trial in self._journal.leaders(quick=True) if trial.verdict.topology == topology)
         leader = next((trial for trial in here if not trial.final or trial.final.beats_baseline), None)
@@ -209,7 +213,7 @@ class Judging:
         self.job, self.pool, self.pace = job, pool, Pace(pool, in_flight)
         # By topology: the score to beat, and those of would-be champions that the simulator is looking at.
         self._best: dict[str, float] = defaultdict(lambda: 1.0)
-        self._claims: dict[str, dict[asyncio.Event, float]] = defaultdict(dict)
+        self._claims: dict[str, list[float]] = defaultdict(list)
         self.in_rounds = False  # then only a round's fastest kernel gets the full check, when the round is over
         self.starting = False  # the same goes for starting points beside the simulator, which need not hold up a search
         self.unscreened: set[str] = set()  # the structures of starting points, which are seldom wrong at any setting
@@ -253,31 +257,20 @@ class Judging:
         put_off = self.in_rounds or (self.starting and backends.of(self.job).wants_simulator)
         verdict = await (self._evaluate_in_round if put_off else self._evaluate)(built, depth, hardware)
         if cascade.needs_confirming(self.job, verdict):
-            claims, settled = self._claims[verdict.topology], asyncio.Event()
-            claims[settled] = verdict.score or 0
+            claims = self._claims[verdict.topology]
+            claims.append(claim := (verdict.score or 0) * LEAD)
             try:
                 async with self.pool.builder() as call:
                     verdict = _sound(await call(cascade.confirm, hardware, source, verdict))
             finally:
-                del claims[settled]
-                settled.set()
+                claims.remove(claim)
         self.crown(verdict)
         return verdict
 
     async def _evaluate(self, built: Build, depth: Depth, hardware: Hardware) -> Verdict:
-        """A claim spares slower kernels the full check. They wait for it, since a race or its traffic may undo it."""
-        topology = hardware.topology
-        while True:
-            async with self.pool.group(hardware) as call:
-                claims = dict(self._claims[topology])
-                to_beat = max([self._best[topology], *claims.values()])
-                with self.pace.evaluate.timing():
-                    verdict = _sound(await call(cascade.evaluate, built, depth, to_beat))
-            for settled in claims if verdict.depth == "quick" else ():
-                if self.would_lead(verdict):
-                    await settled.wait()
-            if verdict.depth != "quick" or not claims or not self.would_lead(verdict):
-                return verdict
+        async with self.pool.group(hardware) as call:
+            with self.pace.evaluate.timing():
+                return _sound(await call(cascade.evaluate, built, depth, self._to_beat(hardware.topology)))
 
     async def _evaluate_in_round(self, built: Build, depth: Depth, hardware: Hardware) -> Verdict:
         topology = hardware.topology
@@ -289,7 +282,11 @@ class Judging:
         return verdict
 
     def would_lead(self, verdict: Verdict) -> bool:
-        return (verdict.score or 0) > self._best[verdict.topology]
+        return (verdict.score or 0) > self._to_beat(verdict.topology)
+
+    def _to_beat(self, topology: str) -> float:
+        """A claim spares slower kernels the full check, unless a race or its traffic undoes it."""
+        return max([self._best[topology], *self._claims[topology]])
 
     def crown(self, verdict: Verdict) -> None:
         if verdict.depth != "quick" and verdict.score:

@@ -40,13 +40,15 @@ class Pool:
         return (arguments[1] == "2.0" and self.found) or arguments[2]
 
 
-@pytest.mark.parametrize(("found", "depth"), [(None, "quick"), (Verdict.rejected("simulate", "race", ""), "full")])
-def test_a_runner_up_gets_the_full_check_only_if_the_faster_kernel_falls(found, depth):
+@pytest.mark.parametrize("found", [None, Verdict.rejected("simulate", "race", "")])
+def test_a_runner_up_is_owed_the_full_check_only_if_the_faster_kernel_falls(found):
+    judging = Judging(JOB.model_copy(update={"backend": "cuda"}), Pool(found))
+
     async def both():
-        judging = Judging(JOB.model_copy(update={"backend": "cuda"}), Pool(found))
         return await asyncio.gather(judging.judge("2.0"), judging.judge("1.5"))
 
-    assert asyncio.run(both())[1].depth == depth
+    runner_up = asyncio.run(both())[1]
+    assert (runner_up.depth, judging.would_lead(runner_up)) == ("quick", bool(found))
 
 
 def test_a_lead_that_no_measurement_could_confirm_gets_no_full_check():

@@ -1,14 +1,13 @@
 """Knobs that only host code reads. One build serves all their values, which are written into the binary afterwards."""
 
 import io
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from elftools.elf.elffile import ELFFile
 
-from cuco_ray.model.source import KNOB, code_only, read_knobs
+from cuco_ray.model.source import KNOB, code_only, host_knobs, read_knobs
 
 _MACRO = Path(__file__).with_suffix(".cuh")
 
@@ -20,13 +19,9 @@ class HostKnobs:
 
     @classmethod
     def of(cls, source: str) -> Self:
-        """It takes those that only fill fields by name, as in `{.band = band}`, which is how the parts are tuned."""
-        code, values = code_only(source), list[int]()
-        rest = KNOB.sub("", code)
-        for found, knob in reversed([*zip(KNOB.finditer(code), read_knobs(source), strict=True)]):
-            uses = re.findall(rf"(?<![.\w]){knob.name}\b", rest)
-            fields = re.findall(rf"[{{,]\s*\.\w+\s*=[^,;{{}}<>()]*?(?<![.\w]){knob.name}\b", rest)
-            if len(uses) == len(fields) and knob.value in knob.choices and abs(knob.value) < 2**31:
+        names, values = host_knobs(source), list[int]()
+        for found, knob in reversed([*zip(KNOB.finditer(code_only(source)), read_knobs(source), strict=True)]):
+            if knob.name in names and knob.value in knob.choices and abs(knob.value) < 2**31:
                 lines = "\n" * found[0].count("\n")
                 variable = f"CUCO_HOST_KNOB({knob.name}, {len(values)}){lines}"
                 source = source[: found.start()] + variable + source[found.end() :]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from random import Random
 
 from cuco_ray.model.hardware import Hardware
-from cuco_ray.model.source import read_directive, read_knobs, with_directive, with_knobs
+from cuco_ray.model.source import host_knobs, read_directive, read_knobs, with_directive, with_knobs
 from cuco_ray.search import design_space
 
 Point = tuple[int, ...]  # the index of a choice in each dimension
@@ -22,6 +22,12 @@ class Space:
         self._names = [*self._knobs, *self._fields]
         self.choices: list[tuple[int | str, ...]] = [*self._knobs.values(), *self._fields.values()]
         self.size = math.prod(map(len, self.choices))
+        free = host_knobs(source) if hardware.timing == "measured" else set()  # the simulator compiles every setting
+        self._compiled = [name not in free for name in self._names]
+
+    def build_of(self, point: Point) -> Point:
+        """Settings that agree in this share one build."""
+        return tuple(itertools.compress(point, self._compiled))
 
     def points(self) -> Iterator[Point]:
         return itertools.product(*(range(len(values)) for values in self.choices))

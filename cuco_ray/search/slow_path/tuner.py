@@ -34,6 +34,7 @@ class Tuner:
         self.exhausted = False
         self._source, self._hardware, self._share = source, hardware, share
         self._unread: list[Member] = []
+        self._scores: dict[int, float] = {}  # by candidate
         self._tried: set[Point] = set()
         self._in_flight: dict[int, Point] = {}
         self._results: dict[Point, float | None] = {}
@@ -52,11 +53,13 @@ class Tuner:
         return self._space.points()
 
     def learn(self, member: Member) -> None:
-        if self._in_flight.pop(member.id, None) is None and member.candidate.origin == "knobs":
+        """A second verdict on a candidate replaces the first."""
+        again, self._scores[member.id] = member.id in self._scores, member.score
+        if self._in_flight.pop(member.id, None) is None and member.candidate.origin == "knobs" and not again:
             self.since_gain += 1
         if member.score > self.best * _GAIN:
             self.since_gain = len(self._in_flight)
-        self.best = max(self.best, member.score)
+        self.best = max(self._scores.values()) if again else max(self.best, member.score)
         if not self.exhausted:
             self._unread.append(member)
         if len(self._unread) > _REMEMBERED:
@@ -74,9 +77,17 @@ class Tuner:
             self.exhausted = True
             return None
         in_flight = list(self._in_flight.values())
-        point = pool[0] if blind else self._surrogate.best(pool, self._results, in_flight)
+        point = pool[0] if blind else self._surrogate.best(self._timely(pool), self._results, in_flight)
         self._claim(candidate_id, point)
         return self._space.source_at(point, parent), self._space.describe(point, self._space.point_of(parent))
+
+    def _timely(self, pool: list[Point]) -> list[Point]:
+        """While most trials in flight wait for the compiler, the GPU can judge settings that need none."""
+        build_of = self._space.build_of
+        built = {build_of(point) for point, result in self._results.items() if result}
+        compiling = sum(build_of(point) not in built for point in self._in_flight.values())
+        ready = [point for point in pool if build_of(point) in built]
+        return ready if ready and 2 * compiling > len(self._in_flight) else pool
 
     def _claim(self, candidate_id: int, point: Point) -> None:
         self._tried.add(point)

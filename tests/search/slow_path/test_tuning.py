@@ -4,9 +4,12 @@ import statistics
 
 import pytest
 
+from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.search.slow_path import fingerprint
-from tests.search.slow_path.world import SEED, World, accepted, knobs
+from cuco_ray.search.slow_path.population import Member
+from cuco_ray.search.slow_path.tuner import Share, Tuner
+from tests.search.slow_path.world import HARDWARE, SEED, World, accepted, knobs
 
 
 def with_knobs_of(*sizes):
@@ -89,3 +92,22 @@ def test_a_seed_decides_the_search():
         return World([SEED + with_knobs_of(5, 5)], seed=seed, candidates=12).run().judged
 
     assert sources(1) == sources(1) != sources(2)
+
+
+def tuner_on_a_gpu(source):
+    tuner = Tuner(source, HARDWARE.model_copy(update={"timing": "measured"}), Share())
+    tuner.learn(Member(Candidate(id=1, origin="seed", source=source), accepted(1.5)))
+    return tuner
+
+
+def test_at_least_half_of_the_trials_in_flight_need_no_compiler():
+    source = with_knobs_of(9, 9) + "Gemm<k0> gemm({.band = k1});"
+    tuner, rng = tuner_on_a_gpu(source), random.Random(0)
+    compiled = ["k0" in tuner.propose(number, source, rng, blind=False)[1] for number in range(2, 12)]
+    assert 0 < sum(compiled) <= 5
+
+
+def test_a_kernel_that_its_full_check_marks_down_no_longer_draws_the_trials():
+    tuner = tuner_on_a_gpu(SEED)
+    tuner.learn(Member(Candidate(id=1, origin="seed", source=SEED), accepted(0.9)))
+    assert tuner.best == 0.9
