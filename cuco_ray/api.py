@@ -155,19 +155,18 @@ def _carry_out(
     any_hardware: bool = False,
 ) -> Result:
     from cuco_ray.run.head_start import head_start
-    from cuco_ray.run.run import Run
 
     on_own_gpus = backends.of(job).uses_gpus and connection.lone_machine_gpus(address)
-    with (
-        Run(run_folder, job, settings, on_progress, any_hardware=any_hardware) as run,
-        head_start(run.job, settings.search) if on_own_gpus else contextlib.nullcontext(),
-    ):
-        from cuco_ray.actors.pool import place
+    with head_start(job, settings.search) if on_own_gpus else contextlib.nullcontext():
+        from cuco_ray.run.run import Run
 
-        for note in notes:
-            run.ledger.say(note)
-        run.start(place(run.job, settings, layout, address))
-        return run.finish(run.search())
+        with Run(run_folder, job, settings, on_progress, any_hardware=any_hardware) as run:
+            from cuco_ray.actors.pool import place
+
+            for note in notes:
+                run.ledger.say(note)
+            run.start(place(run.job, settings, layout, address))
+            return run.finish(run.search())
 
 
 def _advice(job: Job, backend: str, out: str | Path) -> list[str]:

@@ -29,7 +29,7 @@ def precompile(job: Job, arch: str, source: str) -> None:
     from cuco_ray.backends.sim.compiler import compile_kernel
 
     backend = backends.of(job)
-    backend.compile(arch, source)
+    backend.precompile(arch, source)
     if backend.wants_simulator:  # only now: the first build of the simulator takes every core
         compile_kernel(job, source, arch)
 

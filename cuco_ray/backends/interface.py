@@ -71,6 +71,10 @@ class Backend:
     def compile_baseline(self, arch: str) -> Build | Verdict:
         return self.compile(arch, self.job.workload.baseline, native_gin=True)
 
+    def precompile(self, arch: str, source: str) -> None:
+        """Into the cache, while nothing is being timed yet."""
+        self.compile(arch, source)
+
     def evaluator(self, hosts: Sequence[Any] | None = None) -> Evaluator:
         """`hosts` has one entry for each node of a group that spans nodes."""
         raise NotImplementedError

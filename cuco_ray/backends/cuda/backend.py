@@ -18,7 +18,10 @@ class Cuda(Backend):
     def compile_baseline(self, arch: str) -> Build | Verdict:
         with ThreadPoolExecutor() as pool:
             pool.submit(compiler.build_runner, arch)  # only a head start: the evaluator reports any failure
-            return super().compile_baseline(arch)
+            return compiler.compile_kernel(self.job, arch, self.job.workload.baseline, native_gin=True, urgent=True)
+
+    def precompile(self, arch: str, source: str) -> None:
+        compiler.compile_kernel(self.job, arch, source, urgent=True)
 
     def evaluator(self, nodes: Sequence[Any] | None = None) -> Evaluator:
         from cuco_ray.backends.cuda.evaluator import CudaEvaluator

@@ -10,6 +10,7 @@ from cuco_ray import parts
 from cuco_ray.backends import building, cache, headers, process
 from cuco_ray.backends.cuda import imports, toolchain
 from cuco_ray.backends.cuda.host_knobs import HostKnobs
+from cuco_ray.backends.cuda.passes import side_by_side
 from cuco_ray.backends.interface import Build
 from cuco_ray.errors import SetupError
 from cuco_ray.judge.compile_errors import first_errors
@@ -25,38 +26,34 @@ _WORTH_KNOWING = re.compile(r"\b[1-9]\d* bytes spill stores, \d+ bytes spill loa
 _RESOURCES = re.compile(r"Compiling entry function '(\w+)'.*?(\d+ bytes spill stores).*?Used ([^\n]*)", re.DOTALL)
 
 
-def compile_kernel(job: Job, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
+def compile_kernel(
+    job: Job, arch: str, source: str, *, native_gin: bool = False, urgent: bool = False
+) -> Build | Verdict:
+    """An `urgent` build takes two cores, so it is not for a time at which kernels are being timed."""
     if (knobs := HostKnobs.of(source)).values:
-        built = _compile(job, arch, knobs.source, native_gin)
+        built = _compile(job, arch, knobs.source, native_gin, urgent)
         if isinstance(built, Build):
             return replace(built, source=source, binary=knobs.set_in(built.binary))
         if built.cause != "compile error":
             return built
-    return _compile(job, arch, source, native_gin)
+    return _compile(job, arch, source, native_gin, urgent)
 
 
-def _compile(job: Job, arch: str, source: str, native_gin: bool) -> Build | Verdict:
+def _compile(job: Job, arch: str, source: str, native_gin: bool, urgent: bool) -> Build | Verdict:
     tools, included = toolchain.find(), headers.included(source, job)
     users_code = [source, *(text for name, text in included.items() if name in job.workload.headers)]
     options = _NATIVE_GIN if native_gin and any(map(uses_gin, users_code)) else _PROXY_GIN_ONLY
     options = [*options, "-shared", "-Xptxas=-v", "-Xcompiler=-fPIC,-fno-gnu-unique,-fvisibility=hidden"]
     options += ["-DNVTX_DISABLE", "-Xcompiler=-ffunction-sections"]  # NVTX and unreached code then import nothing
     options += ["-Xlinker=--as-needed,--gc-sections," + ",".join(f"--wrap={name}" for name in imports.wrapped())]
-    command: process.Command = [
-        tools.nvcc,
-        "kernel.cu",
-        "-o",
-        building.PRODUCT,
-        "-I.",
-        *tools.compile_flags(arch),
-        *options,
-    ]
+    flags = [*tools.compile_flags(arch), *options, *tools.link_flags("cublas", "cublasLt")]
+    command: process.Command = [tools.nvcc, "kernel.cu", "-o", building.PRODUCT, "-I.", *flags]
     compiled = building.compile_cached(
         job,
         "nvcc",
         [tools.identity, arch, *options],
         files={**included, "kernel.cu": source},
-        commands=[[*command, *tools.link_flags("cublas", "cublasLt")]],
+        commands=[side_by_side(*command) if urgent else command],
         read=tools.folders,
     )
     if isinstance(compiled, Verdict):
