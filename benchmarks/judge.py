@@ -106,7 +106,7 @@ def main() -> None:
 
     arch = arguments.compile_only or cascade.open_evaluator(job).arch()
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda source: cascade.precompile(job, arch, source), [seed, *faulty, *baselines]))
+        list(pool.map(lambda source: cascade.precompile(job, arch, source, tuning=False), [seed, *faulty, *baselines]))
     if not arguments.compile_only:
         pynvml.nvmlInit()
         planted(job, against_itself_and_in_a_row(job, seed, arguments.trials), arguments.trials)

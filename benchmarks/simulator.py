@@ -59,9 +59,8 @@ def make_job(backend: str, shape: str, sms: int | None = None) -> Job:
 def compile_all(arch: str) -> None:
     job = make_job("cuda", SHAPE)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(
-            pool.map(lambda source: cascade.precompile(job, arch, source), [job.workload.baseline, *kernels().values()])
-        )
+        sources = [job.workload.baseline, *kernels().values()]
+        list(pool.map(lambda source: cascade.precompile(job, arch, source, tuning=False), sources))
 
 
 def measure(path: Path | None) -> dict[str, Any]:

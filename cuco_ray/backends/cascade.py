@@ -24,12 +24,12 @@ def open_evaluator(job: Job, hosts: Sequence[Any] | None = None) -> Evaluator:
     return backends.of(job).evaluator(hosts)
 
 
-def precompile(job: Job, arch: str, source: str) -> None:
-    """Fill the compile cache before the hardware is known."""
+def precompile(job: Job, arch: str, source: str, tuning: bool = True) -> None:
+    """Fill the compile cache before the hardware is known: for a search, or without `tuning` for a Cascade."""
     from cuco_ray.backends.sim.compiler import compile_kernel
 
     backend = backends.of(job)
-    backend.precompile(arch, source)
+    backend.precompile(arch, source, tuning=tuning)
     if backend.wants_simulator:  # only now: the first build of the simulator takes every core
         compile_kernel(job, source, arch)
 
@@ -43,10 +43,10 @@ def build_baseline(job: Job, arch: str) -> Build:
     return built
 
 
-def build(job: Job, hardware: Hardware, source: str, screened: bool = True) -> Build | Verdict:
+def build(job: Job, hardware: Hardware, source: str, screened: bool = True, tuning: bool = False) -> Build | Verdict:
     """All that needs no GPU. A verdict means that the source goes no further.
 
-    One that is not `screened` meets the simulator only in the full check.
+    One that is not `screened` meets the simulator only in the full check. `tuning` is as in Backend.compile.
     """
     backend, seconds = backends.of(job), dict[str, float]()
 
@@ -64,7 +64,7 @@ def build(job: Job, hardware: Hardware, source: str, screened: bool = True) -> B
         screens = screened and backend.wants_simulator
         screen = beside.submit(_simulate, job, hardware, source, "quick", seconds) if screens else None
         start = time.monotonic()
-        built = backend.compile(hardware.arch, source, native_gin=hardware.gin == "native")
+        built = backend.compile(hardware.arch, source, native_gin=hardware.gin == "native", tuning=tuning)
         seconds["build"] = time.monotonic() - start
     if isinstance(built, Verdict):
         return stop(built)

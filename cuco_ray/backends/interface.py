@@ -1,5 +1,6 @@
 """The seam between the search and whatever judges kernels."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -26,6 +27,11 @@ class Build:
     @property
     def source_hash(self) -> str:
         return source_hash(self.source)
+
+    @property
+    def identity(self) -> str:
+        """One source may have several binaries."""
+        return hashlib.sha256(self.source_hash.encode() + self.binary).hexdigest()
 
 
 class Evaluator(Protocol):
@@ -65,15 +71,16 @@ class Backend:
         """From the text alone."""
         return contract.check_source(source, hardware)
 
-    def compile(self, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
+    def compile(self, arch: str, source: str, *, native_gin: bool = False, tuning: bool = False) -> Build | Verdict:
+        """A build for `tuning` may be one that serves many knob settings. It guides a search, and proves nothing."""
         raise NotImplementedError
 
     def compile_baseline(self, arch: str) -> Build | Verdict:
         return self.compile(arch, self.job.workload.baseline, native_gin=True)
 
-    def precompile(self, arch: str, source: str) -> None:
+    def precompile(self, arch: str, source: str, *, tuning: bool) -> None:
         """Into the cache, while nothing is being timed yet."""
-        self.compile(arch, source)
+        self.compile(arch, source, tuning=tuning)
 
     def evaluator(self, hosts: Sequence[Any] | None = None) -> Evaluator:
         """`hosts` has one entry for each node of a group that spans nodes."""

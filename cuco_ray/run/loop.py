@@ -247,9 +247,10 @@ class Judging:
             self._load[kind_of(hardware)] -= 1
 
     async def _cascade(self, source: str, depth: Depth, hardware: Hardware) -> Verdict:
+        screened, tuning = structure(source) not in self.unscreened, depth != "final"
         async with self.pool.builder() as call:
             with self.pace.build.timing():
-                built = await call(cascade.build, hardware, source, structure(source) not in self.unscreened)
+                built = await call(cascade.build, hardware, source, screened, tuning)
         if isinstance(built, Verdict):
             self.pace.evaluate.add(0)
             return _sound(built)

@@ -61,8 +61,8 @@ class StandIn:
     def precompile(self, job, arch, source):
         pass
 
-    def build(self, job, hardware, source, screened=True):
-        self.note(event="build", screened=screened)
+    def build(self, job, hardware, source, screened=True, tuning=False):
+        self.note(event="build", screened=screened, tuning=tuning)
         time.sleep(self.build_seconds)
         if self.full_disk and source not in job.workload.seeds.values():
             return Verdict.error("build", "machine", "the cache's disk is full", retry=True)

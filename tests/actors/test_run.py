@@ -153,6 +153,8 @@ def test_a_lowering_that_fails_its_put_off_check_gives_way_to_the_careful_one(tm
     assert [trial.verdict.ok for trial in lowered if cascade.cure in trial.candidate.source] == [True]
     assert "race" in {trial.verdict.cause for trial in lowered}
     assert [note["screened"] for note in cascade.notes("build")][:3] == [False] * 3
+    finals = [note for note in cascade.notes("judge") if note["depth"] == "final"]
+    assert sum(not note["tuning"] for note in cascade.notes("build")) == len(finals) > 0
 
 
 def test_resume_goes_on_to_the_new_total_and_notices_changes(tmp_path):

@@ -12,16 +12,16 @@ from cuco_ray.model.verdict import Verdict
 class Cuda(Backend):
     uses_gpus = True
 
-    def compile(self, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
-        return compiler.compile_kernel(self.job, arch, source, native_gin=native_gin)
+    def compile(self, arch: str, source: str, *, native_gin: bool = False, tuning: bool = False) -> Build | Verdict:
+        return compiler.compile_kernel(self.job, arch, source, native_gin=native_gin, tuning=tuning)
 
     def compile_baseline(self, arch: str) -> Build | Verdict:
         with ThreadPoolExecutor() as pool:
             pool.submit(compiler.build_runner, arch)  # only a head start: the evaluator reports any failure
             return compiler.compile_kernel(self.job, arch, self.job.workload.baseline, native_gin=True, urgent=True)
 
-    def precompile(self, arch: str, source: str) -> None:
-        compiler.compile_kernel(self.job, arch, source, urgent=True)
+    def precompile(self, arch: str, source: str, *, tuning: bool) -> None:
+        compiler.compile_kernel(self.job, arch, source, tuning=tuning, urgent=True)
 
     def evaluator(self, nodes: Sequence[Any] | None = None) -> Evaluator:
         from cuco_ray.backends.cuda.evaluator import CudaEvaluator

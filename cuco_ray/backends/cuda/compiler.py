@@ -27,10 +27,13 @@ _RESOURCES = re.compile(r"Compiling entry function '(\w+)'.*?(\d+ bytes spill st
 
 
 def compile_kernel(
-    job: Job, arch: str, source: str, *, native_gin: bool = False, urgent: bool = False
+    job: Job, arch: str, source: str, *, native_gin: bool = False, tuning: bool = False, urgent: bool = False
 ) -> Build | Verdict:
-    """An `urgent` build takes two cores, so it is not for a time at which kernels are being timed."""
-    if (knobs := HostKnobs.of(source)).values:
+    """For `tuning`, host knobs become variables. Host code can tell, as by the order in which globals are set.
+
+    An `urgent` build takes two cores, so it is not for a time at which kernels are being timed.
+    """
+    if tuning and (knobs := HostKnobs.of(source)).values:
         built = _compile(job, arch, knobs.source, native_gin, urgent)
         if isinstance(built, Build):
             return replace(built, source=source, binary=knobs.set_in(built.binary))

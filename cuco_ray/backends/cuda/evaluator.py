@@ -66,7 +66,7 @@ class CudaEvaluator(Evaluator):
         self._pytorch: dict[str, ComputeTimes] = {}
         self._unfair = False
         self._patience = 1
-        self._quick: dict[str, Passed] = {}  # by source hash, as is the next; the latest come last
+        self._quick: dict[str, Passed] = {}  # by identity of the build, as is the next; the latest come last
         self._full: dict[str, Passed] = {}
 
     @property
@@ -191,15 +191,15 @@ class CudaEvaluator(Evaluator):
         untimed = _UNFAIR if self._unfair else self._machine.why_untimed(seating)
         if depth == "final" and seating in self._nodes.have_timed:
             self._nodes.close(seating)  # so that the figure owes nothing to the luck that got it chosen
-        quick = self._quick.pop(build.source_hash, None)
+        quick = self._quick.pop(key := build.identity, None)
         if depth != "full" or not quick:
             # With several shapes, one shape's ratio does not settle the mean, so none stops early.
             bar = 0 if len(self._job.shapes) > 1 else max(to_beat or 1, 1)
             quick = self._check_and_time(build, seating, None if untimed else depth, bar)
-        self._quick = dict([*self._quick.items(), (build.source_hash, quick)][-KEPT_QUICK:])
-        if depth != "quick" and build.source_hash not in self._full:
-            self._full[build.source_hash] = self._check_in_full(build, seating)
-        full = Passed() if depth == "quick" else self._full[build.source_hash]
+        self._quick = dict([*self._quick.items(), (key, quick)][-KEPT_QUICK:])
+        if depth != "quick" and key not in self._full:
+            self._full[key] = self._check_in_full(build, seating)
+        full = Passed() if depth == "quick" else self._full[key]
 
         times = [samples.time for samples in quick.samples]
         lines = [f"Correct, but not timed: {untimed}."] if untimed else []

@@ -22,7 +22,7 @@ class Mpi(Backend):
     def refusal(self, hardware: Hardware, source: str) -> None:
         """A program is not bound by the kernel contract."""
 
-    def compile(self, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
+    def compile(self, arch: str, source: str, *, native_gin: bool = False, tuning: bool = False) -> Build | Verdict:
         return compile_program(self.job, arch, source)
 
     def evaluator(self, hosts: Sequence[Any] | None = None) -> Evaluator:

@@ -10,7 +10,7 @@ from cuco_ray.model.verdict import Verdict
 
 
 class Simulator(Backend):
-    def compile(self, arch: str, source: str, *, native_gin: bool = False) -> Build | Verdict:
+    def compile(self, arch: str, source: str, *, native_gin: bool = False, tuning: bool = False) -> Build | Verdict:
         return compile_kernel(self.job, source)
 
     def evaluator(self, hosts: Sequence[Any] | None = None) -> Evaluator:

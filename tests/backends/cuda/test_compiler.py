@@ -43,7 +43,7 @@ def test_a_missing_gpu_is_the_machines_fault(job):
 
 @pytest.mark.nvcc
 def test_a_kernels_calls_go_to_the_runner_and_its_build_is_cached(job, monkeypatch):
-    built = compiler.compile_kernel(job, ARCH, job.workload.baseline)
+    built = compiler.compile_kernel(job, ARCH, job.workload.baseline, urgent=True)
     called = imports.symbols(built.binary, defined=False)
     assert "__wrap_ncclAllGather" in called
     assert "ncclAllGather" not in called
@@ -60,10 +60,10 @@ extern "C" __attribute__((visibility("default"))) int number() { return 10 * dig
 """
 
 
-def number_of(job, source, folder):
-    built = compiler.compile_kernel(job, ARCH, source)
+def number_of(job, source, folder, tuning=True):
+    built = compiler.compile_kernel(job, ARCH, source, tuning=tuning)
     assert built.source == source
-    (path := folder / f"{built.source_hash}.so").write_bytes(built.binary)
+    (path := folder / f"{built.identity}.so").write_bytes(built.binary)
     ctypes.CDLL(str(min(toolchain.find().cuda_lib.glob("libcudart.so.*"))))
     return ctypes.CDLL(str(path)).number()
 
@@ -75,6 +75,15 @@ def test_knobs_that_only_the_host_reads_need_no_new_build(job, monkeypatch, tmp_
     assert number_of(job, with_knobs(KNOBS.replace("SPECIFIER", "constexpr"), {"tens": 4}), tmp_path) == 41
     monkeypatch.setattr(process, "run", None)
     assert number_of(job, with_knobs(source, {"ones": -2, "tens": 4}), tmp_path) == 38
+
+
+@pytest.mark.nvcc
+def test_outside_a_search_a_knob_is_the_constant_that_its_source_says(job, tmp_path):
+    """With variables for knobs, the copy would be made before its original is set."""
+    source = KNOBS.replace(
+        "SPECIFIER Digits digits", "extern const Digits later; Digits digits = later; const Digits later"
+    )
+    assert number_of(job, source, tmp_path, tuning=False) == 31
 
 
 @pytest.mark.nvcc

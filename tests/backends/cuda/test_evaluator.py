@@ -1,6 +1,7 @@
 """The GPU evaluator's decisions, over a scripted runner. test_on_gpu.py and the gallery use the real one."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import signal
@@ -63,6 +64,12 @@ def test_losers_stop_early_and_only_a_would_be_champion_is_checked_in_full(start
     loser, contender = (cascade.evaluate(evaluator, kernel(us), "quick", 1.5) for us in (90, 50))
     assert (loser.depth, loser.shapes[0].samples) == ("quick", 12)
     assert (contender.depth, contender.shapes[0].samples) == ("full", 96)
+
+
+def test_another_binary_of_one_source_is_checked_anew(start):
+    evaluator, _ = start()
+    assert evaluator.judge(right := kernel(50), "full").ok
+    assert not evaluator.judge(dataclasses.replace(kernel(50, when={"ranks": 4}), source=right.source), "final").ok
 
 
 def test_host_time_counts_when_it_is_the_longer(start):
