@@ -130,7 +130,7 @@ class _Counter:
         self._ladder = ladder = Ladder(setup.job.workload, setup.listed, shape, home.ranks)
         self._runs: dict[object, wire.Report | None] = {}
         self._factors: dict[str, np.ndarray] = {}  # by dimension, as is the next
-        self._grown: dict[str, wire.Report] = {}
+        self._scaling: dict[str, wire.Report] = {}  # the grown runs in which the bytes kept up with the size
         least, wanted = ladder.bytes(ladder.within(MINIATURE_BYTES)), self._launches(ladder.within(SCOUTED_BYTES))
         rungs = [rung for rung in ladder.rungs if least <= ladder.bytes(rung) <= max(_GROWN_BYTES, least)]
         alike = (rung for rung in [*rungs, ladder.rungs[0]] if self._launches(rung) == wanted)
@@ -198,13 +198,16 @@ class _Counter:
         ]
 
     def _most_like_real(self, baseline: "_Counter | None") -> wire.Report:
-        """For the share of each pair. With few tiles some ranks own none, so it follows a dimension that evens them."""
+        """For the share of each pair. With few tiles some ranks own none, so it follows a dimension that evens them.
+
+        All the traffic must grow with that dimension. Any other would only dilute an uneven part with an even one.
+        """
         most = max(filter(None, self._runs.values()), key=lambda run: self._totals(run)[0])
         if not baseline or self._skew(most) < _EVEN * baseline._skew(baseline._report):
             return most
         # A dimension that has only grown within one tile shows no change yet.
-        for dim in sorted(self._grown, key=lambda dim: self._skew(self._grown[dim])):
-            report, fitting = self._grown[dim], self._sizes(dim, min(_EVENING * self.bytes, _GROWN_BYTES))
+        for dim in sorted(self._scaling, key=lambda dim: self._skew(self._scaling[dim])):
+            report, fitting = self._scaling[dim], self._sizes(dim, min(_EVENING * self.bytes, _GROWN_BYTES))
             if self._skew(report) >= _EVEN and fitting:
                 report = self._run(self._dims | {dim: fitting[0]}, self._sms) or report
             if self._skew(report) < 0.9 * self._skew(self._report):
@@ -236,7 +239,9 @@ class _Counter:
         for size in fitting[:6:2] or sizes[-1:]:
             if not (report := self._run(self._dims | {dim: size}, self._sms)):
                 continue
-            self._grown[dim], grown = report, self._totals(report)
+            grown = self._totals(report)
+            if grown[0] >= 0.9 * base[0] * size / start:
+                self._scaling[dim] = report
             if grown[0] > self._totals(self._run(self._largest, self._sms) or report)[0]:
                 self._largest = self._dims | {dim: size}
             power = np.log(factor := _ratio(grown, base)) / math.log(size / start)

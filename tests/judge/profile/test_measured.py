@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ from cuco_ray.judge.profile.projection import projected
 from cuco_ray.model.candidate import Candidate
 from cuco_ray.model.served import Served
 from cuco_ray.model.settings.judge import JudgeSettings
+from cuco_ray.model.workload import Workload
 from cuco_ray.run import finals
 from cuco_ray.run.ledger import Ledger
 from cuco_ray.run.starting import add_baseline
@@ -148,6 +150,18 @@ def test_traffic_is_spread_as_at_the_timed_shape_though_a_miniature_has_one_owne
     job, evaluator, hardware = start("owners")
     (_, there), (back, _) = counting.completed(evaluator.profile(None, None)[0], job, hardware, flaws.source).link_bytes
     assert (there, back) == pytest.approx((6 << 17, 6 << 17), rel=0.01)
+
+
+def test_what_one_rank_sends_again_is_not_spread_over_the_others(start, flaws):
+    job, evaluator, hardware = start("none")
+    fields = job.workload.model_dump()
+    fields["inputs"]["x"]["shape"], fields["outputs"]["y"]["shape"] = ["n + m"], ["ranks", "n + m"]
+    fields["shapes"] = {name: dict.fromkeys("nm", size) for name, size in (("default", 1 << 17), ("sim", 1024))}
+    fields["baseline"] = fields["baseline"].replace('ctx.dim("n")', 'ctx.dim("n") + ctx.dim("m")')
+    job = job.model_copy(update={"workload": Workload.model_validate(fields)})
+    source = Path(__file__).with_name("two_parts.cu").read_text()
+    profile = counting.completed(evaluator.profile(None, None)[0], job, hardware, source)
+    assert profile.link_bytes[0][1] / profile.baseline.link_bytes[0][1] == pytest.approx(2, rel=0.05)
 
 
 def test_the_miniature_shows_uncoalesced_stores(start, flaws):
