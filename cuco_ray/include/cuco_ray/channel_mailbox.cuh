@@ -79,13 +79,6 @@ template <class T> class Mailbox {
     round.nearly_ready_ = round.nearly_ready_ | peers;
   }
 
-  // Optional, and best a few microseconds ahead: a cell that L2 has dropped would cost a trip to memory.
-  template <class D> __device__ __forceinline__ void expect(Round<D>& round, int sender, size_t index) const {
-    for (int i = 0; i < pairs; ++i) prefetch_l2(cell_of(round, sender, index).data + i * capacity_);
-  }
-  // Optional: has the peer's address translated ahead of the first send().
-  __device__ __forceinline__ void touch(int peer) const { prefetch_l2(cells_.on(peer)); }
-
   // From any thread on its own; each index at most once per peer and round. It waits only for a peer two rounds behind.
   template <class D> __device__ __forceinline__ void send(Round<D>& round, Ranks peers, size_t index, T value) const {
     static_assert(D::backend == Backend::lsa, "a Mailbox needs the lsa backend");

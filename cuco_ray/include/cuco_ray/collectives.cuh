@@ -224,7 +224,7 @@ template <class D> class Collectives {
   template <class Kernel, class... Args>
   ncclResult_t launch(Kernel kernel, int blocks, int threads, cudaStream_t stream, const Args&... args) {
     follow_last_call(stream);
-    detail::launch(kernel, blocks, threads, tuning_.early_launch && !chained_, stream, args...);
+    detail::launch(kernel, blocks, threads, 0, tuning_.early_launch && !chained_, stream, args...);
     mark_last_call(stream);
     return ncclSuccess;
   }

@@ -35,12 +35,13 @@ __device__ __forceinline__ void follow_stream() {
 }
 
 template <class... Args>
-ncclResult_t launch(void (*kernel)(Args...), int blocks, int threads, bool early, cudaStream_t stream,
+ncclResult_t launch(void (*kernel)(Args...), int blocks, int threads, int shared_bytes, bool early, cudaStream_t stream,
                     std::type_identity_t<Args>... args) {
   cudaLaunchAttribute overlap = {};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0, stream, &overlap, early && hopper_or_later};
+  const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), size_t(shared_bytes), stream, &overlap, early && hopper_or_later};
+  if (shared_bytes > 32 << 10) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   const cudaError_t error = cudaLaunchKernelEx(&config, kernel, args...);
   if (error != cudaSuccess) throw std::runtime_error(std::string("a collective's launch: ") + cudaGetErrorString(error));
   return ncclSuccess;

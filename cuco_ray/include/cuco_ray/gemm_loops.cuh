@@ -1,6 +1,6 @@
 // Element-wise functors in a product's epilogue, and tiles that ranks swap as they finish them. The fusion rules emit it.
-// Such a functor has fetch<Lanes>(row, col) for its loads, and at<Lanes>(row, col, what fetch returned, values), where
-// `values` is a Pack of 16 bytes of the product.
+// Such a functor has fetch<Lanes>(row, col) for its loads, which gives a Loaded<Lanes>, and
+// at<Lanes>(row, col, loaded, values), where `values` is a Pack of 16 bytes of the product.
 #pragma once
 #include <cuco_ray/channel.cuh>
 #include <cuco_ray/gemm.cuh>
@@ -13,6 +13,9 @@ template <class T, class Body> struct OnTile {
   using Values = Vector16<T>;
   static constexpr int lanes = Values::size;
   const Body& body;
+
+  // For Tile::for_each. Shared memory answers slowly beside the tensor cores, so it is as large as the registers allow.
+  static constexpr int batch = sizeof(typename Body::template Loaded<lanes>) <= 16 ? 11 : sizeof(typename Body::template Loaded<lanes>) <= 32 ? 6 : 4;
 
   template <class... First> __device__ __forceinline__ auto fetch(int row, int col, First... first) const {
     return body.template fetch<lanes>(first..., row, col);
@@ -28,14 +31,14 @@ template <class T, class Body> struct OnTile {
 // Gives the functor the tile, as if it lay `right` columns further on.
 template <class T, class Body> __device__ __forceinline__ void apply(const GemmTileOf<T>& tile, const Body& body, int right = 0) {
   const OnTile<T, Body> hooks{body};
-  tile.template for_each<4>([&](int row, int col) { return hooks.fetch(row, col + right); },
+  tile.template for_each<OnTile<T, Body>::batch>([&](int row, int col) { return hooks.fetch(row, col + right); },
                             [&](int row, int col, Vector16<T> values, const auto& loaded) { hooks.use(row, col + right, values, loaded); });
 }
 
 // The same for a functor that changes `values`. The tile then holds what it has left there.
 template <class T, class Body> __device__ __forceinline__ void rewrite(const GemmTileOf<T>& tile, const Body& body, int right = 0) {
   const OnTile<T, Body> hooks{body};
-  tile.template for_each<4>([&](int row, int col) { return hooks.fetch(row, col + right); },
+  tile.template for_each<OnTile<T, Body>::batch>([&](int row, int col) { return hooks.fetch(row, col + right); },
                             [&](int row, int col, Vector16<T> values, const auto& loaded) { tile.set(row, col, hooks.use(row, col + right, values, loaded)); });
 }
 
@@ -146,7 +149,7 @@ template <class Gemm, class D> class GemmSwap {
   // In both, the share's rows count from `top`. The tile also goes to `outbox`, if there is one.
   template <class Body> __device__ __forceinline__ static void keep(const Tile& tile, const Body& body, T* outbox, int64_t n, int share, int top) {
     const OnTile<T, Body> hooks{body};
-    tile.template for_each<4>([&](int row, int col) { return hooks.fetch(row - top, col, share); }, [&](int row, int col, Values values, const auto& loaded) {
+    tile.template for_each<OnTile<T, Body>::batch>([&](int row, int col) { return hooks.fetch(row - top, col, share); }, [&](int row, int col, Values values, const auto& loaded) {
       if (outbox) Values::at(outbox + row * n + col) = values;
       hooks.use(row - top, col, values, loaded, share);
     });
@@ -156,7 +159,7 @@ template <class Gemm, class D> class GemmSwap {
   __device__ __forceinline__ static void take(const GemmCrew& crew, const GemmPlace& place, const Body& body, const T* from, int64_t n, int share, int top) {
     const OnTile<T, Body> hooks{body};
     using Loaded = decltype(hooks.fetch(0, 0, 0));
-    constexpr int batch = std::clamp<int>(14 / (1 + sizeof(Loaded) / 16), 1, 11);
+    constexpr int batch = OnTile<T, Body>::batch;
     const unsigned across = place.cols / Values::size, down = crew.size() / across, first = crew.thread_rank() / across;
     const int col = place.col + (crew.thread_rank() - first * across) * Values::size, end = place.row - top + place.rows;
 #pragma unroll 1

@@ -53,6 +53,7 @@ using cuco_ray::detail::follow_stream;
 struct RelayShape {
   int64_t units, bytes;  // the most units that a step has, and what a block touches for each
   int grain = 1;         // a piece is a multiple of so many units
+  int64_t held = 0;      // the bytes of a unit in all Held arrays
 };
 
 // The same on every rank.
@@ -60,6 +61,7 @@ struct RelayTuning {
   int threads = 128;    // of a block: a power of two from 32. Many small blocks hide each other's waits
   int resident = 1024;  // threads on an SM
   int piece_kib = 128;  // what a block touches for a piece. Small ones wait more, and large ones do not stay in L2
+  int shared_kib = 200;  // of an SM, for Held arrays
 };
 
 // A functor of loops.cuh with its extents. An element-wise one has `fetch` for its loads, whose result `at` takes last.
@@ -88,15 +90,6 @@ template <int Axes> struct Place {
 
 template <class D> class Piece;
 
-// Asks for a small input in L2, ahead of the stages that would each wait for memory in turn. Every thread calls it.
-// All of it counts as one unit.
-template <class T> __device__ __forceinline__ void prefetch(const Whole<T>& array) {
-  const char* bytes = reinterpret_cast<const char*>(array.memory.data);
-  const int size = min(array.width, 1 << 20) * int(sizeof(T));
-#pragma unroll 1
-  for (int at = 128 * (threadIdx.x * gridDim.x + blockIdx.x); at < size; at += 128 * blockDim.x * gridDim.x) prefetch_l2(bytes + at);
-}
-
 // A member of the Kernel, passed to kernels by value. All ranks need the same ctx.sms.
 template <class D> class Relay {
   static_assert(D::backend == Backend::lsa, "a Relay needs the lsa backend");
@@ -106,8 +99,10 @@ template <class D> class Relay {
   Relay(Context& ctx, RelayShape shape, RelayTuning tuning = {})
       : tuning_(tuning), grain_(shape.grain), blocks_(ctx.sms * std::max(tuning.resident / tuning.threads, 1)), link_(ctx, 2 * blocks_) {
     const int64_t bytes = std::max<int64_t>(shape.bytes, 1);
+    const int64_t fitting = make_room(ctx, shape.held * grain_) * grain_;
     least_ = in_grains(16 * tuning.threads / bytes);
     most_ = in_grains(std::min((tuning.piece_kib * 1024 + bytes / 2) / bytes, std::max<int64_t>(cdiv(shape.units, blocks_), least_)));
+    if ((holds_ = fitting > 0)) most_ = std::min<int64_t>(most_, fitting);
     blocks_ = std::clamp<int64_t>(cdiv(shape.units, std::min(least_, most_)), 1, blocks_);
   }
 
@@ -118,11 +113,11 @@ template <class D> class Relay {
     return {Buffer<T>::scratch(ctx, size * shares * sets * blocks_), int(width), shares, sets, int(size)};
   }
 
-  // In each step, ahead of the three below. Every block gets about as many pieces.
+  // In each step, ahead of the four below. Every block gets about as many pieces.
   void cut(int64_t units) {
     if (units >> 31) throw std::runtime_error("a Relay has too many units");
     const int64_t turns = std::max<int64_t>(cdiv(units, int64_t(blocks_) * most_), 1);
-    units_ = units, each_ = std::min(most_, std::max(in_grains(cdiv(units, blocks_ * turns)), least_));
+    shared_bytes_ = 0, units_ = units, each_ = std::min(most_, std::max(in_grains(cdiv(units, blocks_ * turns)), least_));
   }
 
   // An array in full. Peers can read it if it is given as a Buffer, after a meet().
@@ -131,6 +126,13 @@ template <class D> class Relay {
     Buffer<T> memory;
     memory.data = const_cast<T*>(data);
     return whole(memory, width, shares);
+  }
+
+  // An array of one share, whose pieces lie in shared memory if they fit, and else where they are. No peer may read it,
+  // and nothing is written back. A functor may store single elements there, but no Pack.
+  template <class T> Held<T> held(const T* data, int64_t width) {
+    const int place = std::exchange(shared_bytes_, holds_ ? shared_bytes_ + cdiv(each_ * width * int64_t(sizeof(T)), 16) * 16 : 0);
+    return {whole(data, width, 1), holds_ ? place : -1};
   }
 
   // The indices, in order, are [units, any width], or with ByShare [ranks, units, any width]. `columns` is a row's length.
@@ -147,7 +149,7 @@ template <class D> class Relay {
   // Starts kernel(*this, arguments...), unless there are no units.
   template <class... Parameters> void launch(void (*kernel)(Relay, Parameters...), Context& ctx, std::type_identity_t<Parameters>... arguments) const {
     ctx.before_waiting_kernel();
-    if (units_) cuco_ray::detail::launch(kernel, std::min(cdiv(units_, each_), blocks_), tuning_.threads, true, ctx.stream, *this, arguments...);
+    if (units_) cuco_ray::detail::launch(kernel, std::min(cdiv(units_, each_), blocks_), tuning_.threads, shared_bytes_, true, ctx.stream, *this, arguments...);
   }
 
   // Calls work(Piece&) for each of the block's pieces. With `meet_first` the peers' earlier kernels have ended by then,
@@ -168,13 +170,25 @@ template <class D> class Relay {
  private:
   friend class Piece<D>;
   RelayTuning tuning_;
-  int grain_, blocks_, least_, most_, units_ = 0, each_ = 1;
+  int grain_, blocks_, least_, most_, units_ = 0, each_ = 1, shared_bytes_ = 0;
+  bool holds_;
   cuco_ray::detail::Link<D> link_;
+
+  // How many grains of that size a block can hold, if need be with fewer blocks. An SM keeps two, to hide their waits.
+  int64_t make_room(const Context& ctx, int64_t grain_bytes) {
+    constexpr int spare = 1024 + 256;  // for CUDA, and for reductions and alignment
+    int device = 0, room = 0, blocks = blocks_ / ctx.sms;
+    if (!grain_bytes || cudaGetDevice(&device) || cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)) return 0;
+    room = std::min(room, tuning_.shared_kib * 1024);
+    if (room / (grain_bytes + spare) < std::min(blocks, 2)) return 0;
+    blocks = std::min<int64_t>(blocks, room / (grain_bytes + spare)), blocks_ = blocks * ctx.sms;
+    return (room / blocks - spare) / grain_bytes;
+  }
 
   int in_grains(int64_t units) const { return std::max<int64_t>(cdiv(units, grain_), 1) * grain_; }
 };
 
-// The whole block makes each call. Only meet() synchronises it.
+// The whole block makes each call. Only meet() and hold() synchronise it.
 template <class D> class Piece {
   template <int Axes> using Place = detail::Place<Axes>;
 
@@ -190,6 +204,19 @@ template <class D> class Piece {
     const int64_t set = blockIdx.x * cells.sets + (turn_ & (cells.sets - 1));
     return {cells.memory + set * cells.shares * cells.size, cells.size, int64_t(relay_.units_) * cells.width,
             int64_t(first) * cells.width, units * cells.width, cells.shares, rank, ranks, rank};
+  }
+
+  template <class T> __device__ __forceinline__ Span<T> operator[](const Held<T>& array) const {
+    extern __shared__ uint4 relay_memory[];
+    Span<T> span = (*this)[array.whole];
+    if (array.place >= 0) span.memory.data = reinterpret_cast<T*>(relay_memory + array.place / 16);
+    return span;
+  }
+
+  // Brings the piece's part of these arrays into shared memory, and synchronises the block.
+  template <class... T> __device__ __forceinline__ void hold(const Held<T>&... arrays) const {
+    (start_holding(arrays), ...);
+    finish_stage<0>(ncclCoopCta());
   }
 
   // Returns when the peers' blocks have come this far. Each then sees what the others have written.
@@ -294,6 +321,18 @@ template <class D> class Piece {
 
   __device__ __forceinline__ uint64_t& tally(int which) const { return relay_.link_.tally(2 * blockIdx.x + which, rank); }
   __device__ __forceinline__ static char* bytes(void* data) { return static_cast<char*>(data); }
+
+  template <class T> __device__ __forceinline__ void start_holding(const Held<T>& array) const {
+    if (array.place < 0) return;
+    const Span<T> from = (*this)[array.whole];
+    T* to = (*this)[array].at(0);
+    const int vectors = reinterpret_cast<uintptr_t>(from.at(0)) % 16 ? 0 : from.count * sizeof(T) / 16;
+    start_stage(ncclCoopCta(), reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from.at(0)), vectors);
+#pragma unroll 1
+    for (int i = vectors * (16 / sizeof(T)) + threadIdx.x; i < from.count; i += blockDim.x) to[i] = from.at(0)[i];
+    if (const int ahead = gridDim.x * relay_.each_; relay_.tuning_.shared_kib & 1 && threadIdx.x == 0 && first + ahead + units <= relay_.units_) //LAB
+      prefetch_l2(from.at(0) + int64_t(ahead) * array.whole.width, vectors * 16); //LAB
+  }
 
   // Each rank starts with its own share, so that they do not all turn to one peer.
   __device__ __forceinline__ int share_at(int turn, int shares) const {

@@ -24,34 +24,13 @@ template <class T> class Mail {
   using Letter = cuco_ray::detail::Pack<T, size>;
 
  public:
-  // Collective. A piece's last letter may be part empty. Mails that start at different warps are handled side by side.
-  Mail(Context& ctx, RelayShape shape, int64_t width, int first_warp = 0)
-      : box_(ctx, shape.units * width / size + shape.units / shape.grain + 2), first_thread_(32 * first_warp) {}
-
-  // Optional, at the top of a short kernel, from every thread.
-  template <class D> __device__ __forceinline__ void touch(const Channel<D>& channel) const {
-    if (threadIdx.x < channel.ranks) box_.touch(threadIdx.x);
-  }
-
-  // Optional, at the top of a piece. What the exchange will touch is then in L2.
-  template <class D> __device__ __forceinline__ void expect(Round<D>& round, const Piece<D>& piece, const Span<T>& to, const Span<T>& from) const {
-    constexpr int sector = 2 * size;  // the elements whose letters fill one
-    const int lane = thread() % 4;
-    for (int i = thread() / 4 * sector; i < from.count + size; i += blockDim.x / 4 * sector) {
-      const int at = min(i, from.count - 1);
-#pragma unroll 1
-      for (int peer = lane; peer < piece.ranks; peer += 4) {
-        if (peer != piece.rank) box_.expect(round, peer, index(piece, from, at));
-        if (peer < from.shares) prefetch_l2(from.at(peer) + at);
-        if (peer < to.shares) prefetch_l2(to.at(peer) + at);
-      }
-    }
-  }
+  // Collective. A piece's last letter may be part empty.
+  Mail(Context& ctx, RelayShape shape, int64_t width) : box_(ctx, shape.units * width / size + shape.units / shape.grain + 2) {}
 
   // Each of `peers` gets its own share of `from`, or the only one.
   template <class D> __device__ __forceinline__ void post(Round<D>& round, const Piece<D>& piece, const Span<T>& from, Ranks peers) const {
     box_.await(round, ncclCoopCta(), peers);
-    for (int i = thread() * size; i < from.count; i += blockDim.x * size) {
+    for (int i = threadIdx.x * size; i < from.count; i += blockDim.x * size) {
       if (from.shares == 1) box_.send(round, peers.without(piece.rank), index(piece, from, i), read(from, 0, i));
       else
         for (int peer : peers.without(piece.rank)) box_.send(round, peer, index(piece, from, i), read(from, peer, i));
@@ -61,14 +40,14 @@ template <class T> class Mail {
   // What each of `senders` has posted goes to its share of `to`, or to the only one.
   template <class D>
   __device__ __forceinline__ void collect(Round<D>& round, const Piece<D>& piece, const Span<T>& to, const Span<T>& from, Ranks senders) const {
-    for (int i = thread() * size; i < from.count; i += blockDim.x * size)
+    for (int i = threadIdx.x * size; i < from.count; i += blockDim.x * size)
       receive(round, piece, from, senders, i, [&](int sender, uint64_t word) { write(to, to.shares == 1 ? 0 : sender, i, word); });
   }
 
   // `to` gets what all ranks have posted, reduced in order of rank.
   template <class D>
   __device__ __forceinline__ void reduce(Round<D>& round, const Piece<D>& piece, const Span<T>& to, const Span<T>& from, ncclRedOp_t op) const {
-    for (int i = thread() * size; i < from.count; i += blockDim.x * size) {
+    for (int i = threadIdx.x * size; i < from.count; i += blockDim.x * size) {
       cuco_ray::detail::Total<T, size> total{};
       receive(round, piece, from, Ranks::range(0, piece.ranks), i, [&](int sender, uint64_t word) { total.add(op, sender, bits<Letter>(word)); });
       write(to, 0, i, bits<uint64_t>(total.result(op, piece.ranks)));
@@ -77,9 +56,6 @@ template <class T> class Mail {
 
  private:
   Mailbox<uint64_t> box_;
-  int first_thread_;
-
-  __device__ __forceinline__ int thread() const { return (threadIdx.x - first_thread_) & (blockDim.x - 1); }
 
   template <class D> __device__ __forceinline__ static size_t index(const Piece<D>& piece, const Span<T>& span, int i) {
     return size_t(span.origin + i) / size + piece.number;

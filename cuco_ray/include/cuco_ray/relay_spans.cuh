@@ -68,7 +68,13 @@ template <class T> struct Cells {
   int width, shares, sets, size;
 };
 
-// A piece's part of either: `count` elements of each share.
+// A Whole with room for a piece in shared memory, from byte `place` on, unless that is negative.
+template <class T> struct Held {
+  Whole<T> whole;
+  int place;
+};
+
+// A piece's part of any of these: `count` elements of each share.
 template <class T> struct Span {
   static constexpr int same = -1;  // as the share that is asked for
   Buffer<T> memory;

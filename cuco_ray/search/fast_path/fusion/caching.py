@@ -1,6 +1,6 @@
-"""What of a chain stays in L2 while a block works on a piece, and what only passes through."""
+"""What of a chain stays in shared memory or L2 while a block works on a piece, and what only passes through."""
 
-from collections import Counter
+from collections.abc import Callable
 
 from cuco_ray.codegen.domain import ZERO, count
 from cuco_ray.model.dtypes import ITEM_SIZES
@@ -9,9 +9,9 @@ from cuco_ray.search.fast_path.fusion import indexing
 from cuco_ray.search.fast_path.fusion.chain import Chain
 
 PIECE_KIB = (32, 48, 64, 96, 128, 192, 256, 384, 512)
-_KEPT_KIB = 40  # by each of an H100's some 800 blocks, so that a third of its L2 is left
+_KEPT_KIB = 40  # by each of an H100's some 800 blocks of 128 threads, so that a third of its L2 is left
 _STREAMING_BYTES = 8 << 20  # a chain that touches less fits in L2 whole
-_PREFETCHED_BYTES = 1 << 20
+_HELD_BYTES, _MAIL_BYTES = 96 << 10, 32 << 10  # of a unit, in shared memory
 
 
 def footprint(chain: Chain) -> Size:
@@ -30,31 +30,52 @@ def is_small(chain: Chain) -> bool:
     return chain.step.domain.typical(footprint(chain)) < _STREAMING_BYTES
 
 
-def piece_kib(chain: Chain, cells: int) -> int:
-    """The largest piece whose part of the bytes in `cells`, and of what several loops read, stays in L2."""
+def piece_kib(chain: Chain, cells: int, threads: int) -> int:
+    """The largest piece whose part of the bytes in `cells` stays in L2."""
+    touched, room = chain.step.domain.typical(footprint(chain)), _KEPT_KIB * threads // 128
+    return max((kib for kib in PIECE_KIB if kib * cells <= room * touched), default=PIECE_KIB[0])
+
+
+def held_inputs(chain: Chain) -> dict[str, dict[int, set[str]]]:
+    """The buffers whose rows several loops read, each with those loops' indices that keep to their unit."""
+    step, domain, found = chain.step, chain.step.domain, dict[str, dict[int, set[str]]]()
+    for at, member in chain.members.items() if not chain.is_flat else ():
+        for term in (term for term in member.loop.terms if term.buffer and not member.by_share):
+            elements, index = step.elements(term.buffer), indexing.parsed(member.loop, term.text)
+            untouched = not any(term.buffer in step.writes[other] for other in chain.nodes if other < at)
+            if untouched and domain.quotient(indexing.grains(member.loop, domain, index, elements), chain.units):
+                found.setdefault(term.buffer, {}).setdefault(at, set()).add(term.text)
+    found = {name: loops for name, loops in sorted(found.items()) if len(loops) > 1 and unit_bytes(chain, name) >= 128}
+    return found if sum(unit_bytes(chain, name) for name in found) <= _HELD_BYTES else {}
+
+
+def held_mail(chain: Chain, stores_singly: Callable[[int], bool]) -> list[str]:
+    """The temporaries that only pass between the chain's loops and its mailboxes."""
     step = chain.step
-    readers = Counter(name for at in chain.members for name in step.reads[at])
-    kept = cells + sum(_bytes(chain, name) for name in _inputs(chain) if readers[name] > 1)
-    touched = step.domain.typical(footprint(chain))
-    return max((kib for kib in PIECE_KIB if kib * kept <= _KEPT_KIB * touched), default=PIECE_KIB[0])
+
+    def may_hold(name: str, at: int) -> bool:
+        if at in chain.members:
+            member = chain.members[at]
+            singly = all(store.per_row and not store.adds for store in member.loop.stores if store.buffer == name)
+            return not member.by_share and singly and (name not in step.writes[at] or stores_singly(at))
+        if at not in chain.moves or not chain.by_mail(at):
+            return False
+        move = chain.moves[at]
+        sides = (move.send, move.sends_shares), (move.recv, move.receives_shares)
+        return all(step.is_whole(view, move.count) and not shared for view, shared in sides if view.buffer == name)
+
+    found = []
+    for name in sorted({name for at in chain.moves for name in step.reads[at] | step.writes[at]} - {*step.tensors}):
+        first, *others = (at for at in range(len(step.nodes)) if name in step.reads[at] | step.writes[at])
+        filled = name not in step.reads[first] and others and step.fills(first, name)
+        if filled and all(may_hold(name, at) for at in (first, *others)) and unit_bytes(chain, name) <= _MAIL_BYTES:
+            found.append(name)
+    return found
 
 
-def prefetched(chain: Chain) -> list[str]:
-    """The small buffers of a chain that waits for latency. One that waits for bandwidth would only lose by it."""
-    used = dict.fromkeys(name for at in chain.nodes for name in sorted(chain.step.reads[at] | chain.step.writes[at]))
-    return [name for name in used if _bytes(chain, name) <= _PREFETCHED_BYTES] if is_small(chain) else []
-
-
-def _inputs(chain: Chain) -> list[str]:
-    found, written = dict[str, None](), set[str]()
-    for at in chain.nodes:
-        found |= dict.fromkeys(sorted(chain.step.reads[at] - written))
-        written |= chain.step.writes[at]
-    return list(found)
-
-
-def _bytes(chain: Chain, buffer: str) -> int:
-    return chain.step.domain.typical(chain.step.elements(buffer)) * ITEM_SIZES[chain.step.buffers[buffer].dtype]
+def unit_bytes(chain: Chain, buffer: str) -> int:
+    typical, itemsize = chain.step.domain.typical, ITEM_SIZES[chain.step.buffers[buffer].dtype]
+    return typical(chain.step.elements(buffer)) * itemsize // max(typical(chain.units), 1)
 
 
 def streams(chain: Chain, at: int, buffer: str) -> bool:

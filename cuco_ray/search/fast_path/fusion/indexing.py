@@ -1,6 +1,6 @@
 """The same loop over other axes, and what its indices say about the elements that it touches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from cuco_ray.codegen.domain import Domain, Shape, count
 from cuco_ray.model.graph import Loop, Store, Term
@@ -102,8 +102,16 @@ def over(loop: Loop, domain: Domain, buffer: str, shape: Shape) -> Loop | None:
     return reindexed(loop, domain, shape, domain.reshaped(axes(shape), shape, sizes(loop.extents)))
 
 
-def renamed(loop: Loop, *, loaded: Mapping[str, str] | None = None, stored: Mapping[str, str] | None = None) -> Loop:
-    terms = tuple(t.model_copy(update={"buffer": (loaded or {}).get(t.buffer, t.buffer)}) for t in loop.terms)
+def renamed(
+    loop: Loop,
+    *,
+    loaded: Mapping[str, str] | None = None,
+    stored: Mapping[str, str] | None = None,
+    only: Set[str] = frozenset(),
+) -> Loop:
+    """`only` limits it to the loads with these indices."""
+    names = [(loaded or {}).get(t.buffer, t.buffer) if not only or t.text in only else t.buffer for t in loop.terms]
+    terms = tuple(term.model_copy(update={"buffer": name}) for term, name in zip(loop.terms, names, strict=True))
     written = tuple(s.model_copy(update={"buffer": (stored or {}).get(s.buffer, s.buffer)}) for s in loop.stores)
     return loop.model_copy(update={"terms": terms, "stores": written})
 

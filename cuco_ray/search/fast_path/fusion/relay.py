@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cuco_ray.codegen.cxx import c_type
-from cuco_ray.codegen.domain import ONE, count
-from cuco_ray.codegen.functor import BYTES_IN_FLIGHT, Form, batch_for, functor
+from cuco_ray.codegen.domain import ONE, ZERO, count
+from cuco_ray.codegen.functor import BYTES_IN_FLIGHT, Form, Functor, batch_for, functor
 from cuco_ray.model import graph
 from cuco_ray.model.dtypes import ITEM_SIZES
 from cuco_ray.model.size import Size
@@ -32,6 +32,7 @@ class _Array:
     memory: str = ""  # none for cells
     uses: list[int] = field(default_factory=list)  # of cells: the levels from the first store to the peers' last load
     sets: int = 1
+    held: bool = False  # in shared memory
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class _Writer:
         self.chain, self.made, self.scope, self.step = chain, made, scope, chain.step
         self.arrays: dict[object, _Array] = {}
         self.stages: list[_Stage] = []
-        self.mails: list[dict[str, Any]] = []
+        self.mails: list[dict[str, str]] = []
         self.peers: dict[str, str] = {}
         self.passes: list[dict[str, Any]] = []
         self.multiples: set[Size] = set()
@@ -78,6 +79,8 @@ class _Writer:
         self.stored: dict[int, dict[str, _Span]] = defaultdict(dict)
         self.start: dict[int, int] = {}
         self.end: dict[int, int] = {}
+        self.inputs = caching.held_inputs(chain)
+        self.letters = caching.held_mail(chain, lambda at: bool(self._usual(chain.members[at].loop).columns))
         for at in chain.nodes:
             self.start[at] = max((self.end[before] for before in self.step.follows[at] & self.end.keys()), default=0)
             self.end[at] = self.start[at] + (self._trips(at) if at in chain.moves else 0)
@@ -88,7 +91,7 @@ class _Writer:
         return (self.chain.moves[at].op == "all_reduce") + (not is_pulled(self.chain, at))
 
     def write(self) -> str:
-        chain, scope, typical = self.chain, self.scope, self.step.domain.typical
+        chain, scope = self.chain, self.scope
         for at, move in sorted(chain.moves.items()):
             (self._by_mail if chain.by_mail(at) else self._by_cells)(at, move)
         for at in sorted(chain.members):
@@ -103,16 +106,10 @@ class _Writer:
         if (self.pulled and not meet_last) or shares_a_trip:
             self.made.rules.append(needless_barriers.NAME)
 
-        heavy = any(len(member.loop.terms) > _MANY_TERMS for member in chain.members.values())
-        few = typical(chain.units) <= 128 and chain.widest >= 2048
-        holds_rows = any(each["called"].functor.kept > 1 for each in self.passes)
-        resident = 512 if heavy or few else 768 if holds_rows else 1024
         scope.include("relay_mail.cuh" if self.mails else "relay.cuh")
-        prefetched, stages = self._prefetched(), self._in_order()
-        footprint = caching.footprint(chain)
-        cells = sum(array.bytes * array.sets for array in self.arrays.values() if not array.memory)
-        piece_kib = caching.piece_kib(chain, cells)
-        scope.agree(chain.units, footprint, piece_kib, chain.is_flat, meet_last)
+        stages, footprint = self._in_order(), caching.footprint(chain)
+        held = self._held_bytes()
+        scope.agree(chain.units, footprint, held, chain.is_flat, meet_last)
         scope.agree(*((a.type, a.width, a.shares, a.sets) for a in self.arrays.values() if not a.memory))
         scope.agree(*((mail["type"], mail["width"]) for mail in self.mails))
         scope.agree(*(stage["kind"] for stage in stages if stage["kind"] not in ("loop", "sync")))
@@ -121,11 +118,9 @@ class _Writer:
             units=scope.host(chain.units),
             bytes=scope.host(footprint),
             grain=_FLAT_GRAIN if chain.is_flat else 1,
-            threads=scope.knob("threads", 512 if few else 128, (64, 128, 256, 512, 1024)),
-            resident=scope.knob("resident", resident, (512, 768, 1024, 1280), "threads on an SM"),
-            piece_kib=scope.knob("piece_kib", piece_kib, caching.PIECE_KIB, "what a block touches for a piece"),
-            prefetched=prefetched,
-            arrays=[*self.arrays.values(), *prefetched],
+            held=held,
+            loaded=[self._held(name).array for name in self.inputs],
+            arrays=list(self.arrays.values()),
             passes=self.passes,
             mails=self.mails,
             peers=self.peers,
@@ -133,7 +128,47 @@ class _Writer:
             multiples=sorted(scope.host(size) for size in self.multiples),
             meet_first=bool(self.pulled),
             meet_last=meet_last,
+            **self._knobs(),
         )
+
+    def _knobs(self) -> dict[str, str]:
+        chain, knob = self.chain, self.scope.knob
+        loops = [member.loop for member in chain.members.values()]
+        held = sum(caching.unit_bytes(chain, name) for name in self.inputs)
+        if self.step.domain.typical(chain.units) <= 128 and chain.widest >= 2048:
+            threads, resident = 512, 512
+        else:  # small blocks hide each other's waits within a row
+            threads = 512 if held > 64 << 10 else 128 if held < 40 << 10 and any(x.row_wise for x in loops) else 256
+            keeps_rows = held or any(each["called"].functor.kept > 1 for each in self.passes)
+            resident = 512 if any(len(x.terms) > _MANY_TERMS for x in loops) else 768 if keeps_rows else 1024
+        cells = sum(array.bytes * array.sets for array in self.arrays.values() if not array.memory)
+        piece_kib = caching.piece_kib(chain, cells, threads)
+        self.scope.agree(threads, resident, piece_kib)
+        found = {
+            "threads": knob("threads", threads, (64, 128, 256, 512, 1024)),
+            "resident": knob("resident", resident, (512, 768, 1024, 1280), "threads on an SM"),
+            "piece_kib": knob("piece_kib", piece_kib, caching.PIECE_KIB, "what a block touches for a piece"),
+        }
+        if self.inputs or self.letters:
+            found["shared_kib"] = knob("shared_kib", 200, (0, 100, 164, 200, 228), "of an SM, for what it holds")
+        return found
+
+    def _held_bytes(self) -> str:
+        """Of a unit."""
+        step = self.step
+        sizes = [step.elements(b) * ITEM_SIZES[step.buffers[b].dtype] for b in (*self.inputs, *self.letters)]
+        return self.scope.host(sum(sizes, ZERO) / self.chain.units) if sizes else ""
+
+    def _held(self, buffer: str) -> _Span:
+        memory, key = self.scope.pointer(buffer), (buffer, "held")
+        array = self._array(key, f"{buffer}_held", buffer, self.step.elements(buffer), False, memory)
+        array.held = True
+        return _Span(array)
+
+    def _usual(self, loop: graph.Loop) -> Functor:
+        """As a kernel of its own would have it."""
+        step = self.step
+        return functor(loop, step.buffers, step.domain, self.scope.dims, {b: b for b in loop.reads | loop.writes})
 
     def _array(self, key: object, wish: str, buffer: str, share: Size, in_shares: bool, memory: str = "") -> _Array:
         if key not in self.arrays:
@@ -144,6 +179,8 @@ class _Writer:
         return self.arrays[key]
 
     def _whole(self, view: graph.View, share: Size, in_shares: bool, *, written: bool = False) -> _Span:
+        if view.buffer in self.letters:
+            return self._held(view.buffer)
         memory, key = self.scope.pointer(view, written=written), (view.buffer, view.offset, share, in_shares)
         return _Span(self._array(key, f"{view.buffer}_whole", view.buffer, share, in_shares, memory))
 
@@ -160,7 +197,7 @@ class _Writer:
         source = self._whole(move.send, move.count, move.sends_shares)
         to = self._whole(move.recv, move.count, move.receives_shares, written=True)
         name = self.scope.names.new(f"{move.send.buffer}_mail")
-        self.mails.append({"name": name, "type": source.array.type, "width": source.array.width, "ends": (to, source)})
+        self.mails.append({"name": name, "type": source.array.type, "width": source.array.width})
         peers = {"target": move.target and self._peer(move.target), "sender": move.source and self._peer(move.source)}
         self._stage(self.start[at], at, "post", to=None, source=source, mail=name, **peers)
         self._stage(self.end[at], at, "collect", to=to, source=source, mail=name, **peers)
@@ -231,9 +268,13 @@ class _Writer:
         spans = {loaded[name]: span for name, span in self.loaded[at].items()}
         spans |= {stored[name]: span for name, span in self.stored[at].items()}
         loop = indexing.renamed(member.loop, loaded=loaded, stored=stored)
+        spans |= {name: self._held(name) for name in self.letters if name in loop.reads | loop.writes}
+        for name, indices in ((name, loops[at]) for name, loops in self.inputs.items() if at in loops):
+            spans[rows := step.alias(name, f"{name}_rows")] = self._held(name)
+            loop = indexing.renamed(loop, loaded={name: rows}, only=indices)
         share = count(indexing.outer(loop)) / (RANKS if member.by_share else ONE)
         whole_vectors = share if self.chain.is_flat else share / self.chain.units
-        usual = functor(loop, step.buffers, step.domain, scope.dims, {b: b for b in loop.reads | loop.writes})
+        usual = self._usual(loop)
         lanes = usual.lanes[0]
         if not usual.columns and usual.fetched > BYTES_IN_FLIGHT:
             lanes = min(lanes, 4)  # or it runs out of registers
@@ -281,14 +322,6 @@ class _Writer:
                 reads, writes = set(), set()
             found.append({"kind": stage.kind, **stage.values})
             reads, writes = reads | stage.reads, writes | stage.writes
-        return found
-
-    def _prefetched(self) -> list[_Array]:
-        """Each as one unit."""
-        found = []
-        for buffer in filter(self.scope.uses, caching.prefetched(self.chain)):
-            kind, width = c_type(self.step.buffers[buffer].dtype), self.scope.host(self.step.elements(buffer))
-            found.append(_Array(self.scope.names.new(f"{buffer}_all"), kind, width, "1", 0, self.scope.pointer(buffer)))
         return found
 
     def _streams(self, at: int, buffer: str) -> str:

@@ -18,7 +18,7 @@ _OWN = """Sizes Part Gemm Summing Gather Swap Channel Buffer Striped Divisor Pas
 Loaded OnTile RelayShape run fits refresh gemm sum gather swap channel round relay shape loaded values staged striped
 mine counters divides piece share loop fused relay_pieces multiply_and_sum multiply_and_swap multiply_and_deal
 multiply_and_gather gather_and_multiply multiply_and_send Stream stream sends fetch Streaming StreamingIf
-prefetch open_mail multiply_and_finish"""
+Held open_mail multiply_and_finish"""
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,6 @@ class Scope:
         buffer = place if isinstance(place, str) else place.buffer
         self._pointers[buffer] = written or self._pointers.get(buffer, False)
         return self._moved(self.identifier(buffer), place)
-
-    def uses(self, buffer: str) -> bool:
-        return buffer in self._pointers or buffer in self._windows
 
     def window(self, view: graph.View) -> str:
         """As a Buffer."""
