@@ -1,6 +1,8 @@
 """The fusion rules' kernels, untuned, beside their baselines and plain lowerings, on ranks that share a GPU.
 
-python benchmarks/fusion.py [--ranks N] [STEP.py...]
+python benchmarks/fusion.py [--ranks N] [STEP.py | BUILT_IN...]
+
+A built-in workload's hand-written seeds are timed too.
 """
 
 import argparse
@@ -23,8 +25,9 @@ from cuco_ray.search.fast_path.rules import lower_by_rules
 
 HERE = Path(__file__).parent
 STEPS = sorted([*(HERE / "steps").glob("*.py"), *(HERE.parent / "examples" / "torch").glob("*.py")])
-FLOPS_PER_SM, BYTES_PER_US = 989.4e6 / 132, 3.35e6  # of an H100, in a microsecond
-TARGET = 1.5
+SEEDED = ("gemm_allgather", "gemm_reduce_scatter", "allgather_gemm")
+FLOPS_PER_SM, BYTES_PER_US = 989.4e6 / 132, {"H100": 3.35e6, "H200": 4.8e6}  # in a microsecond
+TARGET, MOST_LAG = 1.5, 1.05  # over the baselines, and behind the seeds
 MOST_ERROR = 0.02
 
 
@@ -32,7 +35,8 @@ def sources(workload: Workload, ranks: int) -> dict[str, str]:
     """By label. The baseline comes first, since the others are compared with it."""
     designs = fusion.plan(workload, "lsa", ranks).designs
     fused = {"+".join(design.rules) + "'" * number: design.source for number, design in enumerate(designs)}
-    return {"baseline": workload.baseline, "plain": lower_by_rules(workload, "lsa")} | fused
+    seeds = {f"seed_{name}": source for name, source in workload.seeds.items() if name.endswith("lsa.cu")}
+    return {"baseline": workload.baseline, "plain": lower_by_rules(workload, "lsa")} | fused | seeds
 
 
 def scales(workload: Workload, ranks: int) -> dict[str, float]:
@@ -73,7 +77,7 @@ def add(
         sweep.run(f"{workload.name}:{label}", kernel, reference=label == "baseline", samples=9, **knobs)
 
 
-def bound_us(workload: Workload, ranks: int) -> float:
+def bound_us(workload: Workload, ranks: int, gpu: str) -> float:
     """Modelled: the products at the tensor cores' peak, or all ranks' tensors passing through the one memory."""
     assert workload.step_graph
     names, flops = workload.largest_dims("default", ranks) | {"rank": 0}, 0
@@ -82,40 +86,56 @@ def bound_us(workload: Workload, ranks: int) -> float:
             first, second = ([expression.evaluate(size, names) for size in view.shape] for view in node.inputs[:2])
             flops += math.prod(first) * second[2] * (2 if isinstance(node, graph.Product) or node.causal else 4)
     moved = sum(spec.bytes(names) for spec in (*workload.inputs.values(), *workload.outputs.values()))
-    return max(flops / FLOPS_PER_SM / SMS[ranks], ranks * moved / BYTES_PER_US)
+    return max(flops / FLOPS_PER_SM / SMS[ranks], ranks * moved / BYTES_PER_US["H200" if "H200" in gpu else "H100"])
 
 
-def report(bounds: dict[str, float], points: dict[str, Point]) -> bool:
+def times_of(workload: Workload, points: dict[str, Point]) -> dict[str, float]:
+    """By label, of the kernels whose outputs were right."""
+    right = ((*label.split(":"), point.us) for label, point in points.items() if point.error <= MOST_ERROR)
+    return {label: us for name, label, us in right if name == workload.name}
+
+
+def report_steps(steps: list[Workload], points: dict[str, Point], ranks: int, gpu: str) -> bool:
     print("| step | rules | baseline µs | bound µs | plain | fused |\n|---|---|---|---|---|---|")
     gains = []
-    for name, bound in bounds.items():
-        own = {label.partition(":")[2]: point for label, point in points.items() if label.startswith(f"{name}:")}
-        baseline, plain = own.pop("baseline").us, own.pop("plain").us
-        right = {label: point.us for label, point in own.items() if point.error <= MOST_ERROR}
-        label = min(right, key=right.__getitem__, default="none")
-        gains.append(baseline / right.get(label, plain))
-        rules = label.rstrip("'").replace("+", ", ")
-        print(f"| `{name}` | {rules} | {baseline:.0f} | {bound:.0f} | {baseline / plain:.2f} | {gains[-1]:.2f} |")
+    for step in steps:
+        own = times_of(step, points)
+        baseline, plain = own.pop("baseline"), own.pop("plain")
+        label = min(own, key=own.__getitem__, default="none")
+        gains.append(baseline / own.get(label, plain))
+        rules, bound = label.rstrip("'").replace("+", ", "), bound_us(step, ranks, gpu)
+        print(f"| `{step.name}` | {rules} | {baseline:.0f} | {bound:.0f} | {baseline / plain:.2f} | {gains[-1]:.2f} |")
     print(f"Geometric mean: {statistics.geometric_mean(gains):.2f}")
     return statistics.geometric_mean(gains) >= TARGET and min(gains) >= 1
 
 
+def report_seeds(workload: Workload, points: dict[str, Point]) -> bool:
+    own = times_of(workload, points)
+    seed = min(us for label, us in own.items() if label.startswith("seed"))
+    fused = min(us for label, us in own.items() if not label.startswith(("baseline", "plain", "seed")))
+    print(f"{workload.name}: baseline {own['baseline']:.0f} µs, best seed {seed:.0f} µs, fused {fused:.0f} µs")
+    return fused <= MOST_LAG * seed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="*", type=Path, default=STEPS)
+    parser.add_argument("steps", nargs="*", default=[*STEPS, *SEEDED])
     parser.add_argument("--ranks", type=int, default=4)
     options = parser.parse_args()
-    sweep, bounds = Sweep(options.ranks), {}
+    sweep, loaded = Sweep(options.ranks), [workloads.load(step, options.ranks) for step in options.steps]
     with tempfile.TemporaryDirectory() as folder:
-        for workload in (workloads.load(step, options.ranks) for step in options.steps):
-            bounds[workload.name], runs = bound_us(workload, options.ranks), []
+        for workload in loaded:
+            runs: list[tuple[str, Kernel, dict[str, int]]] = []
             for label, source in sources(workload, options.ranks).items():
                 (path := Path(folder, f"{workload.name}.{len(runs)}.cu")).write_text(source)
-                runs.append((label, Kernel(path), dict[str, int]()))
+                runs.append((label, Kernel(path), {}))
             add(sweep, workload, scales(workload, options.ranks), runs)
         gpu, points = measure([sweep])
     print(f"{options.ranks} ranks sharing one {gpu}")
-    return int(not report(bounds, points))
+    steps = [workload for workload in loaded if workload.step_graph]
+    met = [not steps or report_steps(steps, points, options.ranks, gpu)]
+    met += [report_seeds(workload, points) for workload in loaded if workload.seeds]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

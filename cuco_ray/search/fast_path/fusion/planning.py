@@ -13,6 +13,7 @@ from cuco_ray.frontends.cuda.syntax import Program
 from cuco_ray.model import graph
 from cuco_ray.model.base import Record
 from cuco_ray.model.directive import CommBackend
+from cuco_ray.model.size import Size
 from cuco_ray.model.workload import Workload
 from cuco_ray.search.fast_path.fusion import from_graph, from_source, reordering
 from cuco_ray.search.fast_path.fusion.rules import (
@@ -186,8 +187,10 @@ def claim(step: Step, rules: Sequence[Rule]) -> list[Finding]:
     exchanges = {at: node for at, node in enumerate(step.nodes) if isinstance(node, graph.Exchange)}
     reasons: dict[int, dict[str, str]] = {at: {} for at in exchanges}
     alike = not step.differs(*(extent for buffer in step.buffers.values() for extent in buffer.shape))
+    sent = {at: step.domain.typical(Size.parse(node.transfers[0].count)) for at, node in exchanges.items()}
+    largest_first = sorted(exchanges, key=lambda at: -sent[at])  # it gains most from a loop that lies between two
     for rule in rules if alike else ():
-        for at in (at for at in exchanges if step.is_free(at)):
+        for at in filter(step.is_free, largest_first):
             try:
                 step.fusions += filter(None, [rule.match(step, at)])
             except Misfit as misfit:

@@ -141,7 +141,7 @@ class _Writer:
             threads = 512 if held > 64 << 10 else 128 if held < 40 << 10 and any(x.row_wise for x in loops) else 256
             keeps_rows = held or any(each["called"].functor.kept > 1 for each in self.passes)
             resident = 512 if any(len(x.terms) > _MANY_TERMS for x in loops) else 768 if keeps_rows else 1024
-        cells = sum(array.bytes * array.sets for array in self.arrays.values() if not array.memory)
+        cells = sum(array.bytes for array in self.arrays.values() if not array.memory)
         piece_kib = caching.piece_kib(chain, cells, threads)
         self.scope.agree(threads, resident, piece_kib)
         found = {
