@@ -42,6 +42,15 @@ def test_every_type_and_layout_is_right_on_the_simulator():
     assert verdict.ok, verdict.message
 
 
+def test_a_product_that_prefetches_is_right_on_the_simulator():
+    """Wide tiles and whole cache lines make the loader find each tile before it has loaded the one before."""
+    workload, dims = workloads.load("gemm_allgather"), {"m": 300, "n": 520, "k": 192}
+    workload = workload.model_copy(update={"shapes": {"default": dims, "sim": dims}})
+    with Cascade(job(workload, "sim", "sim")) as cascade:
+        verdict = cascade.judge(with_knobs(workload.seeds["fused_lsa.cu"], {"tile_n": 256}), "quick")
+    assert verdict.ok, verdict.message
+
+
 @pytest.mark.gpu
 def test_every_type_and_layout_is_right_in_every_tile_loop():
     with Cascade(job(FORMATS, "cuda", "default", "narrow")) as cascade:
