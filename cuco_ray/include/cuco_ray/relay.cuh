@@ -330,8 +330,6 @@ template <class D> class Piece {
     start_stage(ncclCoopCta(), reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from.at(0)), vectors);
 #pragma unroll 1
     for (int i = vectors * (16 / sizeof(T)) + threadIdx.x; i < from.count; i += blockDim.x) to[i] = from.at(0)[i];
-    if (const int ahead = gridDim.x * relay_.each_; relay_.tuning_.shared_kib & 1 && threadIdx.x == 0 && first + ahead + units <= relay_.units_) //LAB
-      prefetch_l2(from.at(0) + int64_t(ahead) * array.whole.width, vectors * 16); //LAB
   }
 
   // Each rank starts with its own share, so that they do not all turn to one peer.

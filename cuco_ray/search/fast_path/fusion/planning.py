@@ -187,7 +187,8 @@ def claim(step: Step, rules: Sequence[Rule]) -> list[Finding]:
     exchanges = {at: node for at, node in enumerate(step.nodes) if isinstance(node, graph.Exchange)}
     reasons: dict[int, dict[str, str]] = {at: {} for at in exchanges}
     alike = not step.differs(*(extent for buffer in step.buffers.values() for extent in buffer.shape))
-    sent = {at: step.domain.typical(Size.parse(node.transfers[0].count)) for at, node in exchanges.items()}
+    # As floats: where the sizes are only guessed, a count such as n / (end - begin) is infinite.
+    sent = {at: step.domain.values(Size.parse(node.transfers[0].count))[0] for at, node in exchanges.items()}
     largest_first = sorted(exchanges, key=lambda at: -sent[at])  # it gains most from a loop that lies between two
     for rule in rules if alike else ():
         for at in filter(step.is_free, largest_first):

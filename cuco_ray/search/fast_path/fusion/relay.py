@@ -307,6 +307,7 @@ class _Writer:
             "bound": [(called.fields[buffer], span) for buffer, span in spans.items()],
         }
         reads, writes = ({spans[b].array.name if b in spans else b for b in each} for each in (loop.reads, loop.writes))
+        reads |= member.loop.reads & self.inputs.keys()  # rows that do not fit in shared memory are read where they lie
         self.stages.append(_Stage(self.start[at], at, "loop", reads, writes, values))
 
     def _in_order(self) -> list[dict[str, Any]]:
