@@ -102,7 +102,8 @@ template <class D> class Relay {
     const int64_t fitting = make_room(ctx, shape.held * grain_) * grain_;
     least_ = in_grains(16 * tuning.threads / bytes);
     most_ = in_grains(std::min((tuning.piece_kib * 1024 + bytes / 2) / bytes, std::max<int64_t>(cdiv(shape.units, blocks_), least_)));
-    if ((holds_ = fitting > 0)) most_ = std::min<int64_t>(most_, fitting);
+    holds_ = fitting > 0;
+    if (holds_) most_ = std::min<int64_t>(most_, fitting);
     blocks_ = std::clamp<int64_t>(cdiv(shape.units, std::min(least_, most_)), 1, blocks_);
   }
 
