@@ -7,6 +7,7 @@ A built-in workload's hand-written seeds are timed too.
 
 import argparse
 import math
+import re
 import statistics
 import tempfile
 from collections.abc import Iterable
@@ -37,6 +38,17 @@ def sources(workload: Workload, ranks: int) -> dict[str, str]:
     fused = {"+".join(design.rules) + "'" * number: design.source for number, design in enumerate(designs)}
     seeds = {f"seed_{name}": source for name, source in workload.seeds.items() if name.endswith("lsa.cu")}
     return {"baseline": workload.baseline, "plain": lower_by_rules(workload, "lsa")} | fused | seeds
+
+
+def runs_of(workload: Workload, ranks: int, folder: Path) -> list[tuple[str, Kernel, dict[str, int]]]:
+    """A baseline with sends also runs in the form that the judge gives it on a shared GPU."""
+    runs = []
+    for number, (label, source) in enumerate(sources(workload, ranks).items()):
+        (path := folder / f"{workload.name}.{number}.cu").write_text(source)
+        runs.append((label, Kernel(path), {"direct_sends": 0}))
+    if re.search(r"nccl(Send|AlltoAll|Gather|Scatter)", workload.baseline):
+        runs.append(("direct", runs[0][1], {"direct_sends": 1}))
+    return runs
 
 
 def scales(workload: Workload, ranks: int) -> dict[str, float]:
@@ -90,9 +102,11 @@ def bound_us(workload: Workload, ranks: int, gpu: str) -> float:
 
 
 def times_of(workload: Workload, points: dict[str, Point]) -> dict[str, float]:
-    """By label, of the kernels whose outputs were right."""
+    """By label, of the kernels whose outputs were right. The baseline counts in its faster form."""
     right = ((*label.split(":"), point.us) for label, point in points.items() if point.error <= MOST_ERROR)
-    return {label: us for name, label, us in right if name == workload.name}
+    times = {label: us for name, label, us in right if name == workload.name}
+    times["baseline"] = min(times["baseline"], times.pop("direct", math.inf))
+    return times
 
 
 def report_steps(steps: list[Workload], points: dict[str, Point], ranks: int, gpu: str) -> bool:
@@ -125,11 +139,7 @@ def main() -> int:
     sweep, loaded = Sweep(options.ranks), [workloads.load(step, options.ranks) for step in options.steps]
     with tempfile.TemporaryDirectory() as folder:
         for workload in loaded:
-            runs: list[tuple[str, Kernel, dict[str, int]]] = []
-            for label, source in sources(workload, options.ranks).items():
-                (path := Path(folder, f"{workload.name}.{len(runs)}.cu")).write_text(source)
-                runs.append((label, Kernel(path), {}))
-            add(sweep, workload, scales(workload, options.ranks), runs)
+            add(sweep, workload, scales(workload, options.ranks), runs_of(workload, options.ranks, Path(folder)))
         gpu, points = measure([sweep])
     print(f"{options.ranks} ranks sharing one {gpu}")
     steps = [workload for workload in loaded if workload.step_graph]

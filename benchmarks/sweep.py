@@ -20,6 +20,7 @@ from cuco_ray.backends.cuda import toolchain
 
 HERE = Path(__file__).parent
 KERNELS = HERE / "sweep_kernels"
+JUDGES_RUNNER = Path(toolchain.__file__).with_name("runner")
 SMS = {1: 112, 2: 56, 4: 24, 8: 8}  # for each rank, as the judge shares out an H100
 ENVIRONMENT = {
     "CUDA_MODULE_LOADING": "EAGER",
@@ -54,7 +55,8 @@ def build(kernel: Kernel) -> Path:
     def fill(folder: Path) -> None:
         subprocess.run([tools.nvcc, kernel.path, "-o", folder / "built", *flags], check=True)
 
-    key = cache.digest([tools.identity, *kernel.defines, kernel.path.read_text(), cache.folder_digest(parts.FOLDER)])
+    folders = map(cache.folder_digest, [parts.FOLDER, *[JUDGES_RUNNER] * (kernel == RUNNER)])
+    key = cache.digest([tools.identity, *kernel.defines, kernel.path.read_text(), *folders])
     return cache.entry("sweep", key, fill) / "built"
 
 
@@ -63,7 +65,10 @@ RUNNER = Kernel(HERE / "sweep.cu")
 
 @dataclass
 class Sweep:
-    """One process. Dimensions keep their values, and kernels read them with ctx.dim, so they serve as knobs too."""
+    """One process. Dimensions keep their values, and kernels read them with ctx.dim, so they serve as knobs too.
+
+    While the dimension `direct_sends` is 1, NCCL's sends take the fair form that the judge gives them.
+    """
 
     ranks: int
     seconds: int = 300
