@@ -93,6 +93,7 @@ class Strand:
         top = self.loop((self.rows, "hidden"), [(self.name, HERE)], [("reduce", (1,), "max")], stores=stores)
         self.exchange("all_reduce", top, top, self.rows, "max")
         self.loop((self.rows, "hidden"), [(self.name, HERE), (top, "_0")], [("sub", (1, 3), "")])
+        return top
 
     def collective(self):
         count, op = (
@@ -135,13 +136,16 @@ class Strand:
 
 
 def random_workload(seed, strands=3):
-    """The default shape decides between the mailbox and cells. Only the `sim` shape is meant to be run."""
-    chance = random.Random(seed)
-    parts = buffers, nodes, inputs, outputs = {}, [], [], []
+    chance, parts = random.Random(seed), ({}, [], [], [])
     for number in range(strands):
         Strand(chance, parts, "bfloat16" if number == 0 else chance.choice(["bfloat16", "float32"])).grow(number == 0)
     ranks = chance.choice([2, 2, 4, 4, 3])
-    hidden = chance.choice([8 * ranks, 8 * ranks, 24 * ranks, 5 * ranks])
+    return workload_of(parts, seed, chance, ranks, chance.choice([8 * ranks, 8 * ranks, 24 * ranks, 5 * ranks]))
+
+
+def workload_of(parts, seed, chance, ranks, hidden):
+    """The default shape decides between the mailbox and cells. Only the `sim` shape is meant to be run."""
+    buffers, nodes, inputs, outputs = parts
 
     def spec(name):
         return dict(buffers[name]) | {"ordinary": random.Random(f"{seed} {name}").random() < 0.7}

@@ -1,15 +1,17 @@
 """The judge accepts what the fusion rules write. CUCO_RAY_RANDOM_GRAPHS=100 tries more graphs."""
 
 import os
+import random
 
 import pytest
 
 from cuco_ray import api, config
 from cuco_ray.backends.cascade import Cascade
 from cuco_ray.model.job import Job
+from cuco_ray.model.source import with_knobs
 from cuco_ray.search.fast_path import fusing
 from cuco_ray.search.fast_path.fusion import caching
-from tests.search.fast_path.random_graphs import in_small_pieces, random_workload
+from tests.search.fast_path.random_graphs import Strand, in_small_pieces, random_workload, workload_of
 from tests.search.fast_path.trials import EXAMPLES, HERE, job_for
 
 MORE = os.environ.get("CUCO_RAY_RANDOM_GRAPHS")
@@ -36,6 +38,22 @@ def test_every_kernel_of_a_random_graph(seed, monkeypatch):
     if not (sources := sources_of(job)) and MORE:
         pytest.skip("no rule fits this graph")
     assert failures(job, list(map(in_small_pieces, sources))) == []
+
+
+def test_rows_that_are_read_in_place_are_not_overwritten_too_soon():
+    """Two loops read the input's rows, which get no shared memory, and a third stores to them in another order."""
+    chance, parts = random.Random(0), ({}, [], [], [])
+    strand = Strand(chance, parts, "float32")
+    strand.outputs.append(rows := strand.name)
+    top = strand.top_of_all()
+    strand.keep()
+    backwards = "_0 * hidden + hidden - 1 - _1"
+    strand.loop((strand.rows, "hidden"), [(top, "_0")], stores=(rows, backwards, False))
+    job = Job(workload=workload_of(parts, 0, chance, 2, 64), backend="sim", shapes=("sim",), ranks=2)
+    (source,) = sources_of(job)
+    assert source.count("piece.each") == 3 and "piece.hold(" in source
+    assert (in_place := with_knobs(source, {"relaying_shared_kib": 0})) != source
+    assert failures(job, [in_place]) == []
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("mlp", 2), ("stage", 3)])

@@ -125,6 +125,12 @@ def test_analyze_takes_a_workload_or_a_bare_file(tmp_path):
     assert "line 15: no rule fits, since no cuBLAS product" in str(api.analyze(EXAMPLES / "scale_allgather"))
 
 
+def test_a_count_may_be_infinite_where_a_bare_files_sizes_are_guessed(tmp_path):
+    source = MLP.baseline.partition("struct Kernel")[0].replace("tokens / world", "tokens / (last - first)")
+    (tmp_path / "mine.cu").write_text(source.replace("int world)", "int first, int last)"))
+    assert [finding.op for finding in api.analyze(tmp_path / "mine.cu").fusion] == ["all_gather", "reduce_scatter"]
+
+
 def test_the_first_fused_kernel_that_is_accepted_is_taken_where_times_are_modelled():
     assert best(judge := Script(OK)).rules == ("product_then_sum",)
     assert len(judge.seen) == 1
