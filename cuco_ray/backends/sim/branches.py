@@ -5,10 +5,12 @@ leaves out, and the shape is then shrunk for as long as it still reaches that co
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from cuco_ray.backends import headers
 from cuco_ray.backends.sim import wire
 from cuco_ray.backends.sim.inspection import MAX_BYTES_PER_RANK, Failed, Inspection
 from cuco_ray.backends.sim.ladder import MINIATURE_BYTES, Dims, Ladder
@@ -25,6 +27,7 @@ _WAVES_BYTES = 2 << 20
 _TIMED_SCOUT, _BOUNDS_SCOUT, _OTHER_SCOUT = 0.25, 0.1, 0.03  # seconds of work for each launch
 _BUDGET, _SPARE_RUN = 2, 20  # times sim.probe_seconds: for all shapes that are not timed, and for one run of one
 _STRETCH, _STRETCH_RUN = 8, 4  # how many times longer a dimension gets, if that takes at most so many sim.probe_seconds
+_ASKS_FOR_ROOM = re.compile("MaxSharedMemoryPer|sharedMemPer")
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,22 @@ class Branches:
                 cheap = [dims for one in sizes if self._is_cheap(ladder, dims := miniature | {dim: one}, _STRETCH_RUN)]
                 if cheap and self._inspection.work < self._limit:
                     self._run(ladder, cheap[-1], timed=False)
+
+    def check_whole_dimensions(self) -> None:
+        """Each in turn at its timed size, with the others least, if the kernel asks how much shared memory there is.
+
+        A row that no longer fits there may be read in place by the same lines, so scouting finds nothing new.
+        """
+        source = self._inspection.build.source
+        if not any(map(_ASKS_FOR_ROOM.search, [source, *headers.included(source, self._setup.job).values()])):
+            return
+        for name in self._timed:
+            ladder = self._ladder(name, self._setup.home.ranks)
+            miniature = self._miniature(ladder)
+            for dim, size in ladder.top.items():
+                dims, affordable = ladder.rungs[0] | {dim: size}, self._inspection.work < self._limit
+                if affordable and size > miniature[dim] and self._is_cheap(ladder, dims, _STRETCH_RUN):
+                    self._run(ladder, dims, timed=False)
 
     def check_last_waves(self) -> None:
         """Scouting never sees a large launch end. Five tiles along one dimension leave SMs idle in the last wave."""

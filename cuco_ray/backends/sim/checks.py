@@ -124,6 +124,7 @@ def _check_deeper(
     if guards:
         branches.check_long_loops()
         branches.check_last_waves()
+        branches.check_whole_dimensions()
         guards.check_passed()
         guards.check_timed()
     _run_all(inspection, elsewhere[1:])

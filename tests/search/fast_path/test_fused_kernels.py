@@ -40,20 +40,34 @@ def test_every_kernel_of_a_random_graph(seed, monkeypatch):
     assert failures(job, list(map(in_small_pieces, sources))) == []
 
 
-def test_rows_that_are_read_in_place_are_not_overwritten_too_soon():
-    """Two loops read the input's rows, which get no shared memory, and a third stores to them in another order."""
+def overwriting_its_rows(shared_kib):
+    """Two loops read the input's rows, of 64 KiB where it is timed, and a third stores to them in another order."""
     chance, parts = random.Random(0), ({}, [], [], [])
     strand = Strand(chance, parts, "float32")
     strand.outputs.append(rows := strand.name)
     top = strand.top_of_all()
     strand.keep()
-    backwards = "_0 * hidden + hidden - 1 - _1"
-    strand.loop((strand.rows, "hidden"), [(top, "_0")], stores=(rows, backwards, False))
-    job = Job(workload=workload_of(parts, 0, chance, 2, 64), backend="sim", shapes=("sim",), ranks=2)
+    strand.loop((strand.rows, "hidden"), [(top, "_0")], stores=(rows, "_0 * hidden + hidden - 1 - _1", False))
+    workload = workload_of(parts, 0, chance, 2, 64)
+    shapes = workload.shapes | {"default": {"tokens": 2048, "hidden": 16384}}
+    job = Job(workload=workload.model_copy(update={"shapes": shapes}), backend="sim", shapes=("sim",), ranks=2)
     (source,) = sources_of(job)
-    assert source.count("piece.each") == 3 and "piece.hold(" in source
-    assert (in_place := with_knobs(source, {"relaying_shared_kib": 0})) != source
-    assert failures(job, [in_place]) == []
+    assert source.count("piece.each") == 3 and "piece.hold(" in source and "relaying_shared_kib" in source
+    return job, with_knobs(source, {"relaying_shared_kib": shared_kib})
+
+
+def test_rows_that_are_read_in_place_are_not_overwritten_too_soon():
+    job, source = overwriting_its_rows(shared_kib=0)
+    assert failures(job, [source]) == []
+
+
+def test_the_final_check_finds_a_race_on_rows_that_fit_in_shared_memory_only_at_small_sizes():
+    job, source = overwriting_its_rows(shared_kib=100)
+    racy = "".join(source.rsplit("__syncthreads();", 1))
+    with Cascade(job) as cascade:
+        assert cascade.judge(racy, "quick").ok
+        verdict = cascade.judge(racy, "final")
+    assert (verdict.cause, "hidden=16384" in verdict.message) == ("race", True)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("mlp", 2), ("stage", 3)])
