@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import logging
 import re
+from functools import partial
 
 from cuco_ray import backends
 from cuco_ray.backends.cascade import Cascade
@@ -17,7 +18,7 @@ from cuco_ray.model.job import Job
 from cuco_ray.model.result import Built, Transformed
 from cuco_ray.model.settings.llm import LlmSettings
 from cuco_ray.model.source import read_directive, uses_gin
-from cuco_ray.model.verdict import Verdict
+from cuco_ray.model.verdict import Depth, Verdict
 from cuco_ray.run.loop import Judging
 from cuco_ray.run.pool import Pool
 from cuco_ray.run.thread import LoopThread
@@ -53,14 +54,17 @@ def build_here(job: Job, source: str, arch: str) -> Built:
 def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend, *, plain: bool = False) -> Transformed:
     judging = concurrent.futures.ThreadPoolExecutor(1)  # an evaluator takes one kernel at a time
 
-    async def judge(source: str) -> Verdict:
-        return await asyncio.wrap_future(judging.submit(cascade.judge, source))
+    async def judge(source: str, depth: Depth = "final") -> Verdict:
+        return await asyncio.wrap_future(judging.submit(cascade.judge, source, depth))
+
+    quick = partial(judge, depth="quick") if cascade.hardware.timing == "measured" else None
+    choose = lower if plain else partial(fusing.best, quick=quick)
 
     async def job() -> Lowering:
         llm = open_source(settings)
         try:
             served = await llm.start() if llm else None
-            return await (lower if plain else fusing.best)(cascade.job, cascade.hardware, judge, llm, comm, served)
+            return await choose(cascade.job, cascade.hardware, judge, llm, comm, served)
         except ReplyPending as pending:
             raise SetupError(f"The fast path needs a reply: {pending}. Write it, then run this again.") from None
         finally:

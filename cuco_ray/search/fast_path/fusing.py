@@ -1,5 +1,7 @@
 """The fast path's second stage under the judge: fused kernels where rules fit, and the plain lowering behind them."""
 
+import math
+
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -36,22 +38,42 @@ async def best(
     llm: LanguageModel | None,
     backend: CommBackend,
     served: Served | None = None,
+    *,
+    quick: Judge | None = None,
 ) -> Lowering:
-    """The first fused kernel that the judge accepts, or the fastest where times are measured. Else the plain one."""
+    """The first fused kernel that the judge accepts, or the fastest where times are measured. Else the plain one.
+
+    With `quick`, a cheaper judge, only kernels that it finds fast enough to win go on to `judge`.
+    """
     if backend in design_space.refused(hardware):
         return await lower(job, hardware, judge, llm, backend, served)
-    found, tried = planned(job, backend), []
-    for design in found.designs:
+    found, tried, fused = planned(job, backend), [], None
+    # No score is above the measured speed-up. A kernel with no quick time may have any.
+    most = [(quick and (await quick(design.source)).speedup) or math.inf for design in found.designs]
+    for design, speedup in sorted(zip(found.designs, most, strict=True), key=lambda pair: -pair[1]):
+        if fused and speedup <= _score(fused):
+            break
         tried.append(attempt := await judged(design, backend, judge))
         if attempt.ok and (attempt.verdict.timing != "measured" or attempt.verdict.ci is None):
             return attempt
-    fused = max((each for each in tried if each.ok), key=lambda each: each.verdict.score or 0, default=None)
+        fused = max((each for each in tried if each.ok), key=_score, default=None)
+    if fused and quick and not _is_faster(await lower(job, hardware, quick, None, backend), fused):
+        return fused
     plain = await lower(job, hardware, judge, None if fused else llm, backend, served)
     reasons = [each.message for each in tried] or [str(finding) for finding in found.findings]
     if fused:
-        ours, theirs = fused.verdict.score, plain.verdict.ci
-        if not ours or not theirs or plain.verdict.scored(theirs[0]) <= ours:
+        if not _is_faster(plain, fused):
             return fused
+        ours = _score(fused)
         where = "here" if ours == fused.verdict.speedup else "on the real link, as modelled"
         reasons = [f"The kernel of {', '.join(fused.rules)} is slower {where}, at {ours:.2f}×."]
     return plain.model_copy(update={"not_fused": tuple(reasons)})
+
+
+def _score(lowering: Lowering) -> float:
+    return lowering.verdict.score or 0
+
+
+def _is_faster(plain: Lowering, fused: Lowering) -> bool:
+    """Clearly so: by the low end of its interval."""
+    return plain.verdict.ci is not None and plain.verdict.scored(plain.verdict.ci[0]) > _score(fused)

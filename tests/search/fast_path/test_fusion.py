@@ -156,6 +156,33 @@ def test_on_a_gpu_the_plain_lowering_wins_only_if_it_is_clearly_faster(plain, fu
     assert fused or "slower here" in lowering.not_fused[0]
 
 
+def quickly(speedups, scores=None):
+    """The winner's place among the designs, and the places of those that met the whole judge. -1 is the plain one."""
+    job = job_for(HERE / "mlp")
+    sources, seen = [design.source for design in fusing.planned(job, "lsa").designs], []
+    assert len(sources) == len(speedups) - 1
+
+    def place(source):
+        return sources.index(source) if source in sources else -1
+
+    async def quick(source):
+        return measured(speedups[place(source)])
+
+    async def judge(source):
+        seen.append(place(source))
+        score = (scores or speedups)[place(source)]
+        return measured(score) if score else Verdict.rejected("time", "hang", "")
+
+    return place(asyncio.run(fusing.best(job, HARDWARE, judge, None, "lsa", quick=quick)).source), set(seen)
+
+
+def test_only_kernels_that_are_quick_enough_to_win_meet_the_whole_judge():
+    assert quickly([1.2, 1.5, 1.3, 1.1]) == (1, {1})
+    assert quickly([1.2, 1.5, 1.3, 1.1], [1.2, None, 1.3, 1.1]) == (2, {1, 2})
+    assert quickly([1.2, 1.5, 1.3, 1.1], [1.2, 1.25, 1.15, 1.1]) == (1, {1, 2})
+    assert quickly([1.2, 1.5, 1.3, 1.6]) == (-1, {1, -1})
+
+
 def test_a_fused_kernel_that_the_real_link_would_choke_loses_to_the_plain_lowering():
     profile = Profile.model_construct(projection=Projection(link="NVLink", speedup=0.9, allowed=0.9, traffic=3))
     choked = measured(1.5).model_copy(update={"profile": profile, "shapes": (ShapeTime.model_construct(speedup=1.5),)})
