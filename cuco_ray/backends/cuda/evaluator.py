@@ -153,8 +153,7 @@ class CudaEvaluator(Evaluator):
         self._nodes.each(lambda node: node.remember(self._machine.scope(), outcomes))
 
     def close(self) -> None:
-        for seating in list(self._nodes.running):
-            self._nodes.close(seating)
+        self._nodes.end()
 
     def _left_out(self) -> dict[str, str]:
         nodes = self._nodes.each(lambda node: node.recall(self._machine.scope()))

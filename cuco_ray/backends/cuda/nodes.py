@@ -22,7 +22,7 @@ class Nodes:
     def __init__(self, job: Job, nodes: Sequence[Node]) -> None:
         self.running: dict[Seating, Hardware] = {}  # those whose runners are up
         self.have_timed: set[Seating] = set()  # any candidate, in the processes that they have now
-        self._job, self._nodes = job, nodes
+        self._job, self._nodes, self._ended = job, nodes, False
 
     @cached_property
     def machine(self) -> Machine:
@@ -32,6 +32,8 @@ class Nodes:
             raise SetupError(str(trouble)) from None
 
     def open(self, seating: Seating) -> Hardware:
+        if self._ended:
+            raise Trouble.machine("The evaluator is closed.")
         if seating not in self.running:
             try:
                 nccl_id = self.do(seating, Ranks.start, self.machine.gpu.arch)[0]
@@ -47,6 +49,12 @@ class Nodes:
         for node in self._nodes:
             with contextlib.suppress(Trouble):  # it is gone
                 node.close(seating)
+
+    def end(self) -> None:
+        """For good: after an interrupt, a thread that is still judging must not start new runners."""
+        self._ended = True
+        for seating in list(self.running):
+            self.close(seating)
 
     def run(self, seating: Seating, batch: Sequence[Turn]) -> Results:
         """Each time is the slowest rank's, on whichever node."""

@@ -49,6 +49,13 @@ def test_times_against_the_baselines_fastest_form(start):
     assert (verdict.timing, verdict.source_hash) == ("measured", kernel(40).source_hash)
 
 
+def test_a_verdict_that_comes_after_the_close_starts_no_runner(start):
+    evaluator, _ = start()
+    evaluator.close()
+    assert evaluator.judge(kernel(40)).status == "error"
+    assert not runners()
+
+
 def test_preparing_starts_the_runner_and_leaves_its_troubles_to_the_start(monkeypatch, tmp_path):
     install(monkeypatch, tmp_path)
     fails = "def reference(xp, inputs, dims):\n    raise ValueError('no such luck')\n"
