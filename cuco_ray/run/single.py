@@ -8,7 +8,7 @@ import re
 from functools import partial
 
 from cuco_ray import backends
-from cuco_ray.backends.cascade import Cascade
+from cuco_ray.backends.cascade import Cascade, precompile
 from cuco_ray.errors import InputError, SetupError
 from cuco_ray.llm import open_source
 from cuco_ray.model.candidate import Candidate
@@ -59,6 +59,10 @@ def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend, *, pl
 
     quick = partial(judge, depth="quick") if cascade.hardware.timing == "measured" else None
     choose = lower if plain else partial(fusing.best, quick=quick)
+    ahead = concurrent.futures.ThreadPoolExecutor()
+    if quick and not plain:  # each of these will be timed, and the GPU should not wait for its build
+        for design in fusing.planned(cascade.job, comm).designs:
+            ahead.submit(precompile, cascade.job, cascade.hardware.arch, design.source, tuning=False)
 
     async def job() -> Lowering:
         llm = open_source(settings)
@@ -68,7 +72,8 @@ def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend, *, pl
         except ReplyPending as pending:
             raise SetupError(f"The fast path needs a reply: {pending}. Write it, then run this again.") from None
         finally:
-            judging.shutdown(wait=False, cancel_futures=True)
+            for pool in (judging, ahead):
+                pool.shutdown(wait=False, cancel_futures=True)
             if llm:
                 await llm.close()
 
