@@ -121,3 +121,13 @@ def test_swiglu_is_found_however_it_is_written(tmp_path):
         source = sources_of(job)[0]
         assert ("Activation::swiglu" in source) == (name == "same")
         assert name != "same" or failures(job, [source]) == []
+
+
+@pytest.mark.parametrize(("hidden", "in_epilogue"), [(2048, False), (8192, True)])
+def test_an_activation_joins_a_gather_only_where_the_product_is_long_enough_to_hide_it(tmp_path, hidden, in_epilogue):
+    pytest.importorskip("torch")
+    text = (EXAMPLES.parent / "benchmarks" / "steps" / "gather_gelu.py").read_text()
+    (tmp_path / "step.py").write_text(text.replace("hidden=2048", f"hidden={hidden}"))
+    source = sources_of(api.make_job(tmp_path / "step.py", config.load(None), backend="sim", ranks=2))[0]
+    assert "gather_and_multiply" in source
+    assert ("apply(tile, sink)" in source) == in_epilogue

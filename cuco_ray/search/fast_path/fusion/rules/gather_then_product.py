@@ -9,6 +9,7 @@ from cuco_ray.search.fast_path.fusion.scope import Scope
 from cuco_ray.search.fast_path.fusion.step import RANKS, Fusion, Misfit, Step
 
 NAME = "gather_then_product"
+_LONG_TERMS, _K_FOR_A_TERM = 10, 200  # a bias has four terms, and an activation a dozen more
 
 
 def match(step: Step, at: int) -> Fusion | None:
@@ -47,6 +48,12 @@ def match(step: Step, at: int) -> Fusion | None:
     ):
         raise Misfit("the result overwrites what is still being sent")
     sink = products.consumer(step, product.at, product.out, product.shape, nodes)
+    if (
+        sink
+        and (terms := len(sink.loop.terms)) >= _LONG_TERMS
+        and step.domain.typical(product.k) < _K_FOR_A_TERM * terms
+    ):
+        sink = None  # the epilogue's warps also send, and the peers would wait for them
     gate = None if sink or weights else gating.gated(step, product, nodes)
     multiples += [(product.n, Size.of(16))] * bool(gate)
 
