@@ -16,8 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cuco_ray.backends import sim
 from cuco_ray.backends.sim import toolchain
+from cuco_ray.backends.sim.compiler import compile_kernel
+from cuco_ray.backends.sim.evaluator import SimEvaluator
 from cuco_ray.model.job import Job
 from cuco_ray.model.result import Trial
 from cuco_ray.store.reader import Reader
@@ -47,10 +48,10 @@ def replay(job: Job, trials: list[Trial]) -> dict[str, list[float]]:
         seconds[name].append(cpu_seconds() - start)
         return result
 
-    judge = sim.SimEvaluator(job)
-    judge.start(timed("build", sim.compile_kernel, job, job.workload.baseline))
+    judge = SimEvaluator(job)
+    judge.start(timed("build", compile_kernel, job, job.workload.baseline))
     for trial in trials:
-        build = timed("build", sim.compile_kernel, job, trial.candidate.source)
+        build = timed("build", compile_kernel, job, trial.candidate.source)
         for depth in dict.fromkeys(["quick", trial.verdict.depth, *(["final"] if trial.final else [])]):
             verdict = timed(depth, judge.judge, build, depth)
             assert verdict.ok, verdict.message

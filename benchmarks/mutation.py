@@ -23,8 +23,10 @@ import yaml
 from mutation_faults import KINDS, Fault, faults
 
 from cuco_ray import parts, workloads
-from cuco_ray.backends import headers, sim
+from cuco_ray.backends import headers
 from cuco_ray.backends.interface import Build
+from cuco_ray.backends.sim.compiler import compile_kernel
+from cuco_ray.backends.sim.evaluator import SimEvaluator
 from cuco_ray.backends.sim.inspection import Inspection, Setup
 from cuco_ray.backends.sim.lines import inlined_at
 from cuco_ray.backends.sim.machine import Machine
@@ -95,20 +97,20 @@ def job_of(workload: str) -> Job:
 
 
 def built(job: Job, source: str) -> Build:
-    build = sim.compile_kernel(job, source)
+    build = compile_kernel(job, source)
     assert isinstance(build, Build), build.message
     return build
 
 
-def judge_of(job: Job, workload: str) -> sim.SimEvaluator:
+def judge_of(job: Job, workload: str) -> SimEvaluator:
     """Its baseline has no fault, even if it uses the part that has."""
-    judge = sim.SimEvaluator(job)
+    judge = SimEvaluator(job)
     judge.start(built(job_of(workload), job.workload.baseline))
     return judge
 
 
 @functools.cache
-def lasting_judge_of(workload: str) -> sim.SimEvaluator:
+def lasting_judge_of(workload: str) -> SimEvaluator:
     return judge_of(job_of(workload), workload)
 
 
@@ -171,7 +173,7 @@ def judge(mutant: Mutant, attempt: int) -> Row:
         source = subject.source
     row = {"key": mutant.key, "kind": mutant.fault.kind, "line": mutant.fault.line, "kernel": str(subject)}
     row |= {"depth": depth, "attempt": attempt}
-    build = sim.compile_kernel(job, source)
+    build = compile_kernel(job, source)
     # The final check compiles once more, with the parts of its own job.
     evaluator = judge_of(job, subject.workload) if depth == "final" else lasting_judge_of(subject.workload)
     verdict = evaluator.judge(build, depth) if isinstance(build, Build) else build

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from cuco_ray import workloads
-from cuco_ray.backends import cascade, sim
+from cuco_ray.backends import cascade
+from cuco_ray.backends.sim.evaluator import race_check
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.settings.judge import JudgeSettings
@@ -99,7 +100,7 @@ def compare(measured: dict[str, Any]) -> None:
     screened, seconds = {}, []
     for name, source in sources.items():
         start = time.monotonic()
-        screened[name] = sim.race_check(make_job("cuda", SHAPE), hardware, source, "quick")
+        screened[name] = race_check(make_job("cuda", SHAPE), hardware, source, "quick")
         seconds.append(time.monotonic() - start)
 
     def outcome(verdict: Verdict | None) -> str:

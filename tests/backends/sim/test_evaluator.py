@@ -1,8 +1,13 @@
 """Verdicts, the model of time, and the race check of a GPU run."""
 
+import subprocess
+import sys
+
 import pytest
 
-from cuco_ray.backends import cascade, sim
+from cuco_ray.backends import cascade
+from cuco_ray.backends.sim.compiler import compile_kernel
+from cuco_ray.backends.sim.evaluator import SimEvaluator, race_check
 from cuco_ray.config import Config
 from cuco_ray.doctor import paths
 from cuco_ray.errors import BaselineError, InputError, SetupError
@@ -91,7 +96,7 @@ def test_a_wrong_baseline_stops_the_job(simulator):
 )
 def test_what_it_cannot_model_is_refused(simulator, fields, words):
     with pytest.raises(InputError, match=words):
-        sim.SimEvaluator(simulator.job(**fields))
+        SimEvaluator(simulator.job(**fields))
 
 
 def test_more_than_eight_ranks_are_checked_at_eight(simulator):
@@ -102,26 +107,26 @@ def test_more_than_eight_ranks_are_checked_at_eight(simulator):
 
     hardware = GPU.model_copy(update={"ranks": 16, "nodes": 2, "lsa_team_size": 8, "gin": "native"})
     job, hybrid = simulator.job(ranks=16, n=99, backend="cuda"), simulator.read("hybrid.cu")
-    assert sim.race_check(job, hardware, hybrid, "quick").ok
-    assert "outside this rank's LSA team" in sim.race_check(job, hardware, simulator.blank(), "quick").message
+    assert race_check(job, hardware, hybrid, "quick").ok
+    assert "outside this rank's LSA team" in race_check(job, hardware, simulator.blank(), "quick").message
 
 
-def race_check(simulator, source, depth, hardware=GPU, **fields):
+def checked(simulator, source, depth, hardware=GPU, **fields):
     job = simulator.job(backend="cuda", n=300, judge={"long_run_steps": 100}, **fields)
-    return sim.race_check(job, hardware, source, depth)
+    return race_check(job, hardware, source, depth)
 
 
 def test_without_a_compiler_nothing_is_checked(simulator, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert race_check(simulator, simulator.blank(), "quick").cause == "setup"
+    assert checked(simulator, simulator.blank(), "quick").cause == "setup"
     with pytest.raises(SetupError, match=r"g\+\+"):
-        sim.compile_kernel(simulator.job(), simulator.blank())
+        compile_kernel(simulator.job(), simulator.blank())
 
 
 def test_a_race_stops_a_kernel_before_the_gpu(simulator):
     source = simulator.read("ordered/shared_tiles.cu")
-    assert race_check(simulator, source, "quick").ok
-    verdict = race_check(simulator, source.replace("s.barrier();", "", 1), "quick")
+    assert checked(simulator, source, "quick").ok
+    verdict = checked(simulator, source.replace("s.barrier();", "", 1), "quick")
     assert (verdict.status, verdict.stage, verdict.cause, verdict.speedup) == ("rejected", "simulate", "race", None)
 
 
@@ -130,16 +135,16 @@ def test_a_race_stops_a_kernel_before_the_gpu(simulator):
     [("__unknown(s.rank);", "unsupported"), ("for (;;) atomicAdd(s.flags.as<int>(), 1);", "budget")],
 )
 def test_what_the_simulator_cannot_run_is_an_error_and_not_verified(simulator, statement, cause):
-    verdict = race_check(simulator, simulator.blank(device=statement), "full", sim={"seconds": 0.1})
+    verdict = checked(simulator, simulator.blank(device=statement), "full", sim={"seconds": 0.1})
     assert (verdict.status, verdict.cause, verdict.verified) == ("error", cause, False)
 
 
 def test_only_a_line_that_the_baseline_has_too_is_excused(simulator):
     job, source = simulator.job(backend="cuda"), simulator.blank(device="__unknown(s.rank);")
     job = changed(job, baseline=source)
-    verdict = sim.race_check(job, GPU, f"{source}// another kernel", "full")
+    verdict = race_check(job, GPU, f"{source}// another kernel", "full")
     assert (verdict.status, verdict.verified) == ("ok", False)
-    assert sim.race_check(job, GPU, simulator.blank(device="__unknown(s.ranks);"), "full").cause == "unsupported"
+    assert race_check(job, GPU, simulator.blank(device="__unknown(s.ranks);"), "full").cause == "unsupported"
 
 
 def test_a_kernel_may_count_on_the_gpus_sms(simulator):
@@ -148,23 +153,23 @@ def test_a_kernel_may_count_on_the_gpus_sms(simulator):
         while (threadIdx.x == 0 && *s.flags.as<volatile int>() < (s.number + 1) * gridDim.x) {}
     """
     source = simulator.blank(device=all_meet).replace("extra<<<2, 64", "extra<<<20, 1024")
-    assert race_check(simulator, source, "quick").ok
-    verdict = race_check(simulator, source, "quick", GPU.model_copy(update={"sms": 8}))
+    assert checked(simulator, source, "quick").ok
+    verdict = checked(simulator, source, "quick", GPU.model_copy(update={"sms": 8}))
     assert verdict.cause == "hang"
     assert "must all be resident" in verdict.message
 
 
 def test_a_gpus_champion_is_rejected_for_a_race_late_in_the_long_run(simulator):
     source = simulator.read("ordered/shared_tiles.cu").replace("s.barrier();", "if (s.number % 45) s.barrier();", 1)
-    assert race_check(simulator, source, "quick").ok
-    verdict = race_check(simulator, source, "full")
+    assert checked(simulator, source, "quick").ok
+    verdict = checked(simulator, source, "full")
     assert (verdict.status, verdict.stage, verdict.cause) == ("rejected", "simulate", "race")
     assert "in step 45" in verdict.message
 
 
 @pytest.mark.parametrize("host", ["", "assert(ctx.sms == 6);"])
 def test_a_gpus_champion_is_verified_on_as_many_sms_as_it_needs(simulator, host):
-    verdict = race_check(simulator, simulator.blank(host=host), "full", GPU.model_copy(update={"sms": 6}))
+    verdict = checked(simulator, simulator.blank(host=host), "full", GPU.model_copy(update={"sms": 6}))
     assert (verdict.status, verdict.verified, verdict.speedup) == ("ok", True, None), verdict.message
     assert int(verdict.checks[0].split()[0]) > 100
 
@@ -172,30 +177,30 @@ def test_a_gpus_champion_is_verified_on_as_many_sms_as_it_needs(simulator, host)
 def test_a_gpus_champion_is_rejected_for_a_race_that_needs_the_gpus_sms(simulator):
     source = simulator.blank(device="if (threadIdx.x == 0) *s.flags.as<int>() = blockIdx.x;")
     source = source.replace("extra<<<2,", "extra<<<1 + ctx.sms / 16,")
-    assert race_check(simulator, source, "quick").ok
-    assert race_check(simulator, source, "full").cause == "race"
+    assert checked(simulator, source, "quick").ok
+    assert checked(simulator, source, "full").cause == "race"
 
 
 def test_a_gpu_run_derives_a_small_shape_if_none_is_listed(simulator):
     job = changed(simulator.job(backend="cuda", shapes=("default",)), shapes={"default": {"n": 1 << 24}})
     source = simulator.read("ordered/shared_tiles.cu")
-    assert sim.race_check(job, GPU, source, "quick").ok
-    assert sim.race_check(job, GPU, source.replace("s.barrier();", "", 1), "quick").cause == "race"
-    verdict = sim.race_check(job, GPU, simulator.blank(host="assert(s.n == 1 << 24);"), "quick")
+    assert race_check(job, GPU, source, "quick").ok
+    assert race_check(job, GPU, source.replace("s.barrier();", "", 1), "quick").cause == "race"
+    verdict = race_check(job, GPU, simulator.blank(host="assert(s.n == 1 << 24);"), "quick")
     assert verdict.status == "error"
     assert "list a small shape `sim`" in verdict.message
 
 
 def test_a_gpu_without_atomics_between_peers_refuses_them(simulator):
     source = simulator.blank(device="atomicAdd_system(s.on<int>(1 - s.rank, s.flags), 1);")
-    assert race_check(simulator, source, "quick").ok
-    verdict = race_check(simulator, source, "quick", GPU.model_copy(update={"peer_atomics": False}))
+    assert checked(simulator, source, "quick").ok
+    verdict = checked(simulator, source, "quick", GPU.model_copy(update={"peer_atomics": False}))
     assert "no atomics on a peer's memory" in verdict.message
 
 
 def test_a_channel_needs_no_atomics_between_peers():
     job = paths.probe_job(Config(), "cuda", 2)
-    verdict = sim.race_check(job, GPU.model_copy(update={"peer_atomics": False}), paths.LSA.source(job), "quick")
+    verdict = race_check(job, GPU.model_copy(update={"peer_atomics": False}), paths.LSA.source(job), "quick")
     assert verdict.ok, verdict.message
 
 
@@ -205,7 +210,7 @@ def test_a_race_within_a_block_counts_with_any_number_of_sms(simulator):
     assert simulator.judge(source, n=250).ok
     for verdict in (
         simulator.judge(source, "full", n=250),
-        sim.race_check(simulator.job(backend="cuda"), GPU, source, "quick"),
+        race_check(simulator.job(backend="cuda"), GPU, source, "quick"),
     ):
         assert verdict.cause == "race"
         assert "Both are in one block" in verdict.message
@@ -223,4 +228,13 @@ def test_an_edited_header_is_compiled_again(simulator, spelling):
     source = f"#include {spelling}\n" + simulator.blank(host="static_assert(factor == 2);")
     job = simulator.job()
     jobs = (changed(job, headers=job.workload.headers | {"factor.cuh": f"const int factor = {n};"}) for n in (2, 3))
-    assert [isinstance(sim.compile_kernel(job, source), Verdict) for job in jobs] == [False, True]
+    assert [isinstance(compile_kernel(job, source), Verdict) for job in jobs] == [False, True]
+
+
+def test_threads_may_be_the_first_to_import_different_parts():
+    """As a build and a race check are. A package that imports its own modules gives one of them half a module."""
+    code = """if True:
+        import concurrent.futures, cuco_ray.backends.cascade
+        names = [f"cuco_ray.backends.sim.{name}" for name in ("compiler", "compiler", "evaluator")]
+        list(concurrent.futures.ThreadPoolExecutor(3).map(__import__, names))"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from cuco_ray.backends import sim
+from cuco_ray.backends.sim.compiler import compile_kernel
+from cuco_ray.backends.sim.evaluator import SimEvaluator
 
 FRAGMENT = "using namespace nvcuda::wmma; fragment<accumulator, 16, 16, 16, float> c{};"
 ON_THE_DEVICE = [
@@ -120,10 +121,10 @@ def test_endless_work_is_given_up_without_blame(simulator, loop):
 )
 def test_a_kernel_that_ties_up_its_host_is_stopped(simulator, statement, cause, words):
     source = f"#include <mutex>\n{simulator.blank(host=statement)}"
-    build = sim.compile_kernel(simulator.job(), source)
+    build = compile_kernel(simulator.job(), source)
     job = simulator.job(sandbox={"memory_gib": 0.2})
-    judge = sim.SimEvaluator(job)
-    judge.start(sim.compile_kernel(simulator.job(), job.workload.baseline))
+    judge = SimEvaluator(job)
+    judge.start(compile_kernel(simulator.job(), job.workload.baseline))
     verdict = judge.judge(build)
     assert (verdict.status, verdict.cause) == ("rejected", cause), verdict.message
     assert words in verdict.message
