@@ -1,28 +1,31 @@
 """What the checks cost in the search of `make demo`, on the simulator: python benchmarks/check_cost.py
 
-It runs that search with no kernel in the cache, and takes the clock's times from its journal. Then it judges the same
-kernels in this process, for their CPU time. The exit status is 1 if the deeper checks took more than 20 s.
+It runs that search in pairs with no kernel in the cache, once with a copy of the package that lacks the deeper checks.
+Then it judges the same kernels in this process, for their CPU time. It exits with 1 if they added over 20 s.
 """
 
 import argparse
 import os
 import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cuco_ray.backends.sim import toolchain
+from cuco_ray.backends.sim import checks, toolchain
 from cuco_ray.backends.sim.compiler import compile_kernel
 from cuco_ray.backends.sim.evaluator import SimEvaluator
 from cuco_ray.model.job import Job
 from cuco_ray.model.result import Trial
 from cuco_ray.store.reader import Reader
 
+PACKAGE = Path(checks.__file__).parents[2]
 DEMO = ["run", "gemm_allgather", "--candidates", "24", "--backend", "sim"]
 TARGET_SECONDS = 20
 
@@ -58,29 +61,41 @@ def replay(job: Job, trials: list[Trial]) -> dict[str, list[float]]:
     return seconds
 
 
+def without_deeper_checks(folder: Path) -> Path:
+    """The timed runs are the simulator's quick check, so that stays."""
+    package = shutil.copytree(PACKAGE, folder / PACKAGE.name)
+    with (package / Path(checks.__file__).relative_to(PACKAGE)).open("a") as file:
+        file.write("\ndef carry_out(*_): pass\n")
+    return folder
+
+
+def search_seconds(root: Path, out: Path) -> float:
+    empty_cache(out.with_suffix(".cache"))
+    command, start = [sys.executable, "-m", "cuco_ray", *DEMO, "--out", str(out)], time.monotonic()
+    subprocess.run(command, cwd=root, env=os.environ | {"PYTHONPATH": str(root)}, check=True, capture_output=True)
+    return time.monotonic() - start
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--run", type=Path, help="the folder of such a search, in place of a new one")
+    parser.add_argument("--pairs", type=int, default=3)
+    pairs, added = parser.parse_args().pairs, []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if not (out := parser.parse_args().run):
-            empty_cache(folder / "search")
-            command = [sys.executable, "-m", "cuco_ray", *DEMO, "--out", str(out := folder / "run")]
-            subprocess.run(command, check=True, capture_output=True)
-        with Reader.open(out) as run:
+        bare = without_deeper_checks(folder / "bare")
+        for pair in range(pairs):
+            whole = search_seconds(PACKAGE.parent, folder / f"whole{pair}")
+            added.append(whole - search_seconds(bare, folder / f"bare{pair}"))
+            print(f"The search took {whole:.1f} s, to which the deeper checks added {added[-1]:.1f}.", flush=True)
+        with Reader.open(folder / "whole0") as run:
             job, trials = run.job(), [trial for trial in run.trials() if trial.candidate.id and trial.verdict.ok]
         empty_cache(folder / "replay")
         cpu = replay(job, trials)
 
-    # A would-be champion's time includes its quick check, and builders share the cores with it: this is an upper bound.
-    full = [trial.verdict.seconds["evaluate"] for trial in trials if trial.verdict.depth == "full"]
-    final = [trial.final.seconds["evaluate"] for trial in trials if trial.final]
-    print(f"The search took {max(trial.elapsed for trial in trials) + sum(final):.1f} s on the clock.")
-    print(f"Of that, {len(full)} full checks took {sum(full):.1f} s and {len(final)} final {sum(final):.1f} s.\n")
-    print("| | how many | CPU seconds | each |\n|---|---|---|---|")
+    print("\n| | how many | CPU seconds | each |\n|---|---|---|---|")
     for name, each in cpu.items():
         print(f"| {name} | {len(each)} | {sum(each):.1f} | {sum(each) / len(each):.2f} |")
-    return int(sum(full) + sum(final) > TARGET_SECONDS)
+    return int(statistics.median(added) > TARGET_SECONDS)
 
 
 if __name__ == "__main__":
