@@ -15,7 +15,7 @@ WORKLOAD, KERNEL = ROOT / "examples/scale_allgather", ROOT / "tests/gallery/acce
 class Shortest(Backend, Evaluator):
     """A toy for which the shorter source is the faster one. It is its own evaluator."""
 
-    def compile(self, arch, source, *, native_gin=False):
+    def compile(self, arch, source, *, native_gin=False, tuning=False):
         return Build(source, source.encode())
 
     def evaluator(self, hosts=None):
