@@ -97,6 +97,8 @@ class Model:
         block = re.findall(r"(?s)// EVOLVE-BLOCK-START.*END\n", self._seed)[0]
         unseen = f"constexpr long uncached = {time.time_ns()};"  # or there would be no compiler to kill
         block = block.replace("__global__", f"constexpr int serial = {serial};\n{unseen}\n__global__")
+        dawdle = "for (volatile int i = 0; i < 5'000'000;) i = i + 1;"  # or a runner ends before it is found
+        block = block.replace("needs.lsaBarrierCount", f"{dawdle}\n    needs.lsaBarrierCount")
         block = block.replace("x[i] + 1", {3: "x[i] + undeclared", 4: "x[i] + 2"}.get(serial % 5, "x[i] + 1"))
         self.paid[serial] = (asked, time.monotonic())
         return f"```json\n{json.dumps(llm_server.DECLARATION)}\n```\n```cuda\n{block}```\n"
