@@ -48,6 +48,10 @@ class Domain:
     def equal(self, a: Size, b: Size | int) -> bool:
         return a == b or (not (gap := a - b).indices and not self.values(gap).any())
 
+    def vanishes(self, size: Size) -> bool:
+        """Whether it is 0 at every index."""
+        return all(self.equal(factor, 0) for factor in size.linear().values())
+
     def same_shape(self, a: Shape, b: Shape) -> bool:
         return len(a) == len(b) and all(map(self.equal, a, b))
 

@@ -39,7 +39,7 @@ def gated(step: Step, product: Product, nodes: set[int]) -> tuple[int, graph.Vie
 
     def is_at(text: str, pitch: int, half: int) -> bool:
         gap = indexing.parsed(loop, text) - (row * pitch + half) * shape[1] - column
-        return all(domain.equal(factor, 0) for factor in gap.linear().values())
+        return domain.vanishes(gap)
 
     halves = {t.text: half for t in loop.terms if t.buffer and not t.masks for half in (0, 1) if is_at(t.text, 2, half)}
     if not is_at(loop.stores[0].index, 1, 0) or not all(_agrees(loop, halves, *sample) for sample in _SAMPLES):

@@ -88,7 +88,7 @@ def covers(loop: Loop, domain: Domain, index: Size, elements: Size, *, per_row: 
     moving.sort(key=lambda each: (-domain.typical(strides[each[0]]), -domain.typical(each[1])))
     rest = index - domain.flat([axis for axis, _ in moving], [extent for _, extent in moving])
     whole = domain.equal(count(extents), elements) and domain.equal(count([n for _, n in moving]), elements)
-    return whole and all(domain.equal(factor, 0) for factor in rest.linear().values())
+    return whole and domain.vanishes(rest)
 
 
 def over(loop: Loop, domain: Domain, buffer: str, shape: Shape) -> Loop | None:

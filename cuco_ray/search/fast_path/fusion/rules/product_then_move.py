@@ -76,7 +76,7 @@ def _by_columns(step: Step, fed: Feed, move: Move) -> Feed | None:
     loop = indexing.renamed(between.loop, stored={move.send.buffer: sent})
     split = indexing.reindexed(loop, domain, shape, domain.reshaped(axes, shape, product.shape))
     gap = indexing.stores(split, sent)[0] - (share * product.m + row) * shape[2] - column
-    if not all(domain.equal(factor, 0) for factor in gap.linear().values()):
+    if not domain.vanishes(gap):
         return None
     return Feed(product, Epilogue(between.at, loop, between.given, sent), fed.dtype)
 
