@@ -7,6 +7,7 @@ import select
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -178,6 +179,11 @@ def on_exit(script: str, *arguments: str) -> Iterator[None]:
     env = {"PATH": os.environ.get("PATH", os.defpath)}  # a private Ray ends whatever inherits its mark
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
         yield
+
+
+def python_path() -> str:
+    """For a Python child in another folder, so that it imports what this process does."""
+    return os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
 
 
 def require(settings: SandboxSettings) -> None:

@@ -1,7 +1,6 @@
 """Ray takes about as long to start as a kernel to compile. On a lone machine, a process fills the cache meanwhile."""
 
 import contextlib
-import os
 import pickle
 import sys
 import tempfile
@@ -19,8 +18,7 @@ def head_start(job: Job, search: SearchSettings) -> Iterator[None]:
     """Its failures are ignored: the run builds whatever is missing, and reports them then."""
     with tempfile.TemporaryDirectory(prefix="cuco-ray-") as folder:
         Path(folder, "job").write_bytes(pickle.dumps((job, search)))
-        paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
-        environment = {"PYTHONPATH": paths, "CUCO_RAY_CACHE": str(cache.root())}
+        environment = {"PYTHONPATH": process.python_path(), "CUCO_RAY_CACHE": str(cache.root())}
         with process.Child([sys.executable, "-m", __name__], cwd=Path(folder), env=environment):
             yield
 

@@ -96,8 +96,7 @@ def compute_times(job: Job, shape: str, gpu: Gpu) -> ComputeTimes:
     def fill(folder: Path) -> None:
         (folder / "request.json").write_text(request.model_dump_json(), encoding="utf-8")
         (folder / "alone.so").write_bytes(library)
-        paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
-        environment = os.environ | {"PYTHONPATH": paths} | toolchain.find().environment()
+        environment = os.environ | {"PYTHONPATH": process.python_path()} | toolchain.find().environment()
         command = [sys.executable, "-m", "cuco_ray.backends.cuda.pytorch_timer"]
         done = process.run(command, seconds=_SECONDS, cwd=folder, env=environment)
         if not (folder / "times.json").exists():
