@@ -55,8 +55,10 @@ def build(kernel: Kernel) -> Path:
     def fill(folder: Path) -> None:
         subprocess.run([tools.nvcc, kernel.path, "-o", folder / "built", *flags], check=True)
 
-    folders = map(cache.folder_digest, [parts.FOLDER, *[JUDGES_RUNNER] * (kernel == RUNNER)])
-    key = cache.digest([tools.identity, *kernel.defines, kernel.path.read_text(), *folders])
+    included = [cache.folder_digest(parts.FOLDER)]
+    if kernel == RUNNER:
+        included += [(HERE / "sweep_nccl.cuh").read_text(), cache.folder_digest(JUDGES_RUNNER)]
+    key = cache.digest([tools.identity, *kernel.defines, kernel.path.read_text(), *included])
     return cache.entry("sweep", key, fill) / "built"
 
 
