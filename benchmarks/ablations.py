@@ -39,6 +39,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--model")
     parser.add_argument("--replies", type=int, help="each arm's budget of model-written kernels")
     parser.add_argument("--candidates", type=int, default=100, help="its budget of all kernels, knob trials included")
+    parser.add_argument("--start", type=int, default=1, help="candidates with no model, which the arms start from")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--out", type=Path, default=Path("runs/ablations"))
@@ -55,10 +56,10 @@ def flags_of(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def starting_points(arguments: argparse.Namespace) -> Path:
-    """A run that has judged them and nothing else. Arms go on from copies of it, so all start alike."""
+    """A run that has judged them, and tuned them if `--start` has room. Arms go on from copies of it, so all start alike."""
     out = arguments.out / "start"
     if not out.exists():
-        only = {"search": {"candidates": 1, "shipped_seeds": False}, "llm": {"url": (), "model": ()}}
+        only = {"search": {"candidates": arguments.start, "shipped_seeds": False}, "llm": {"url": (), "model": ()}}
         config = configs.load(arguments.config, only, workload=arguments.workload)
         cuco_ray.optimize(arguments.workload, out=out, config=config, **flags_of(arguments))
     with folder.read(out) as earlier:
