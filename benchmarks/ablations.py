@@ -56,7 +56,7 @@ def flags_of(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def starting_points(arguments: argparse.Namespace) -> Path:
-    """A run that has judged them, and tuned them if `--start` has room. Arms go on from copies of it, so all start alike."""
+    """A run that has judged them, and with `--start` tuned them. Arms go on from copies of it."""
     out = arguments.out / "start"
     if not out.exists():
         only = {"search": {"candidates": arguments.start, "shipped_seeds": False}, "llm": {"url": (), "model": ()}}

@@ -1,6 +1,7 @@
 """Ray takes about as long to start as a kernel to compile. On a lone machine, a process fills the cache meanwhile."""
 
 import contextlib
+import os
 import pickle
 import sys
 import tempfile
@@ -35,4 +36,5 @@ def compile_first(job: Job, search: SearchSettings) -> None:
 
 
 if __name__ == "__main__":
+    os.nice(19)  # Ray's workers run at 15, and the evaluator's start must not wait for the simulator's build
     compile_first(*pickle.loads(Path("job").read_bytes()))

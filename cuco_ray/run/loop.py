@@ -255,8 +255,7 @@ class Judging:
             self.pace.evaluate.add(0)
             return _sound(built)
 
-        put_off = self.in_rounds or (self.starting and backends.of(self.job).wants_simulator)
-        verdict = await (self._evaluate_in_round if put_off else self._evaluate)(built, depth, hardware)
+        verdict = await self._evaluate(built, depth, hardware)
         if cascade.needs_confirming(self.job, verdict):
             claims = self._claims[verdict.topology]
             claims.append(claim := (verdict.score or 0) * LEAD)
@@ -269,17 +268,16 @@ class Judging:
         return verdict
 
     async def _evaluate(self, built: Build, depth: Depth, hardware: Hardware) -> Verdict:
-        async with self.pool.group(hardware) as call:
-            with self.pace.evaluate.timing():
-                return _sound(await call(cascade.evaluate, built, depth, self._to_beat(hardware.topology)))
-
-    async def _evaluate_in_round(self, built: Build, depth: Depth, hardware: Hardware) -> Verdict:
+        """A would-be champion goes on to the full check, unless that is put off."""
         topology = hardware.topology
+        put_off = self.in_rounds or (self.starting and backends.of(self.job).wants_simulator)
         async with self.pool.group(hardware) as call:
-            to_beat = max(self._best[topology], self._fastest[topology] if depth == "quick" else 0)
+            fastest = max(self._best[topology], self._fastest[topology] if depth == "quick" else 0)
+            step, to_beat = (cascade.evaluate_at, fastest) if put_off else (cascade.evaluate, self._to_beat(topology))
             with self.pace.evaluate.timing():
-                verdict = _sound(await call(cascade.evaluate_at, built, depth, to_beat))
-        self._fastest[topology] = max(to_beat, verdict.score or 0) if depth == "quick" else 0
+                verdict = _sound(await call(step, built, depth, to_beat))
+        if put_off:
+            self._fastest[topology] = max(fastest, verdict.score or 0) if depth == "quick" else 0
         return verdict
 
     def would_lead(self, verdict: Verdict) -> bool:

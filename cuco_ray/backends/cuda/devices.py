@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,19 @@ class Gpu:
     uuid: str
 
 
+@cache
+def _start_nvml() -> None:
+    """Once, and for good: without persistence mode, the driver sets each GPU up again whenever its last user leaves."""
+    pynvml.nvmlInit()
+
+
 def visible_gpus() -> list[Gpu]:
     """In the order of CUDA_VISIBLE_DEVICES. Empty without a driver."""
     try:
-        pynvml.nvmlInit()
+        _start_nvml()
     except pynvml.NVMLError:
         return []
-    try:
-        return [_describe(handle) for handle in _visible_handles()]
-    finally:
-        pynvml.nvmlShutdown()
+    return [_describe(handle) for handle in _visible_handles()]
 
 
 def count_gpus() -> int:
@@ -41,11 +45,8 @@ def count_gpus() -> int:
 def count_processes() -> int:
     """The most that compute on one visible GPU. In a container NVML may see none."""
     with contextlib.suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            return max((len(pynvml.nvmlDeviceGetComputeRunningProcesses(h)) for h in _visible_handles()), default=0)
-        finally:
-            pynvml.nvmlShutdown()
+        _start_nvml()
+        return max((len(pynvml.nvmlDeviceGetComputeRunningProcesses(h)) for h in _visible_handles()), default=0)
     return 0
 
 

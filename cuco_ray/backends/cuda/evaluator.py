@@ -2,29 +2,25 @@
 
 import contextlib
 import itertools
-import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
-
-import tenacity
+from typing import Any
 
 from cuco_ray.backends.cuda import batches, links, reach
-from cuco_ray.backends.cuda.bank import Shelves
+from cuco_ray.backends.cuda.bench import Bench, Passed
 from cuco_ray.backends.cuda.machine import Machine, Seating
 from cuco_ray.backends.cuda.messages import Form
-from cuco_ray.backends.cuda.node import Node, Ranks, Results, Setting
+from cuco_ray.backends.cuda.node import Node, Ranks
 from cuco_ray.backends.cuda.nodes import Nodes
 from cuco_ray.backends.cuda.profiler import TRACED_STEPS, Profiler, Steps
 from cuco_ray.backends.cuda.pytorch_compute import ComputeTimes, compute_times
-from cuco_ray.backends.cuda.timing import Samples, describe_kernels
+from cuco_ray.backends.cuda.timing import describe_kernels
 from cuco_ray.backends.cuda.trouble import BASELINE, Trouble
 from cuco_ray.backends.interface import Build, Evaluator
 from cuco_ray.errors import BaselineError, CucoError, InputError, SetupError
 from cuco_ray.judge import plan, statistics
-from cuco_ray.judge.oracle import compare_bits
 from cuco_ray.model import legality
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
@@ -34,38 +30,15 @@ from cuco_ray.model.trace import Trace
 from cuco_ray.model.verdict import Depth, Verdict
 from cuco_ray.wording import count
 
-T = TypeVar("T")
-
-CHECKED_BYTES = 512 << 20  # of each timed batch's outputs, and at least one step's
 KEPT_QUICK = 64  # kernels whose quick check and times a later full check need not repeat
 
-SLOWEST_GB_PER_S = 200  # guesses a step's time from its tensors, at a shape that has not been timed
-STALL_STEPS = 50  # baseline steps, on top of judge.stall_seconds
-LONG_PATIENCE = 5  # times as long: over a network, for processes that take turns on a GPU, and on a busy machine
-MAY_BE_THE_MACHINES = ("hang", "crash", "call failed")
-
 _UNFAIR = "NCCL gives the baseline's sends only two SMs on a shared GPU, and it does not run with direct sends"
-
-
-@dataclass
-class Passed:
-    """What one build has passed so far."""
-
-    checks: list[str] = field(default_factory=list)
-    covered: list[tuple[str, int]] = field(default_factory=list)  # (shape, ranks)
-    samples: list[Samples] = field(default_factory=list)
-    kernels: list[dict[str, Any]] = field(default_factory=list)
 
 
 class CudaEvaluator(Evaluator):
     def __init__(self, job: Job, nodes: Sequence[Node] | None = None) -> None:
         self._job, self._nodes = job, Nodes(job, nodes or [Node(job)])
-        self._baseline_us: dict[str, float] = {}  # by shape, as are its forms
-        self._forms: dict[str, Form] = {}
-        self._failed_forms: set[Form] = set()
         self._pytorch: dict[str, ComputeTimes] = {}
-        self._unfair = False
-        self._patience = 1
         self._quick: dict[str, Passed] = {}  # by identity of the build, as is the next; the latest come last
         self._full: dict[str, Passed] = {}
 
@@ -86,7 +59,7 @@ class CudaEvaluator(Evaluator):
                 self._nodes.do(main, Ranks.rehearse)
 
     def start(self, baseline: Build) -> Hardware:
-        self._baseline, main = baseline, self._machine.main
+        self._bench, main = Bench(self._job, self._nodes, baseline), self._machine.main
         try:
             self._time_pytorch()
             with self._nodes.turn():
@@ -97,15 +70,15 @@ class CudaEvaluator(Evaluator):
                 except Trouble as trouble:  # the workload may not need that pair, and its baseline will tell
                     left_out["measuring the links"] = str(trouble)
                 for check in reach.checks(self._job, baseline.source, "quick"):
-                    self._patiently(partial(self._find_fastest_form, check), of_baseline=True)
+                    self._bench.patiently(partial(self._bench.find_fastest_form, check), of_baseline=True)
         except Trouble as trouble:
             if trouble.of_machine:
                 raise SetupError(str(trouble)) from None
             raise BaselineError(f"The baseline of {self._job.workload.name} fails its own check. {trouble}") from None
-        forms = " or ".join(dict.fromkeys(map(str, self._forms.values())))
-        forms += "".join(f"; it does not run with {form}" for form in sorted(self._failed_forms))
+        forms = " or ".join(dict.fromkeys(map(str, self._bench.forms.values())))
+        forms += "".join(f"; it does not run with {form}" for form in sorted(self._bench.failed_forms))
         hardware = self._hardware.model_copy(update={**figures, "baseline_form": forms, "left_out": left_out})
-        step_us, theirs = self._baseline_us.get(shape := self._job.shapes[0], 0), self._pytorch.get(shape)
+        step_us, theirs = self._bench.baseline_us.get(shape := self._job.shapes[0], 0), self._pytorch.get(shape)
         excess_us = theirs.excess_us(step_us, hardware.sms) if theirs else 0
         self._profiler = Profiler(self._job, hardware, self._trace, step_us, excess_us)
         return hardware
@@ -113,7 +86,7 @@ class CudaEvaluator(Evaluator):
     def judge(self, build: Build, depth: Depth = "quick", to_beat: float | None = None) -> Verdict:
         try:
             with self._nodes.turn():
-                verdict = self._patiently(partial(self._accept, build, depth, to_beat))
+                verdict = self._bench.patiently(partial(self._accept, build, depth, to_beat))
         except Trouble as trouble:
             verdict = trouble.verdict()
         self._after(build)
@@ -122,7 +95,7 @@ class CudaEvaluator(Evaluator):
         return verdict.model_copy(update={**facts, "profile": profile})
 
     def profile(self, build: Build | None, verdict: Verdict | None) -> tuple[Profile, Trace]:
-        if untimed := _UNFAIR if self._unfair else self._machine.why_untimed(self._machine.main):
+        if untimed := _UNFAIR if self._bench.unfair else self._machine.why_untimed(self._machine.main):
             raise InputError(f"There are no times to profile: {untimed}. Try --backend sim.")
         if verdict and not verdict.speedup:
             raise InputError(f"{verdict.message.splitlines()[0]} Profile it with --backend sim.")
@@ -133,8 +106,8 @@ class CudaEvaluator(Evaluator):
         main, times = self._machine.main, []
         try:
             for shape in self._job.shapes:
-                with self._nodes.turn(), self._loaded(build, main, shape):
-                    times.append(self._time(main, shape, depth, bar=0, checked=False).time)
+                with self._nodes.turn(), self._bench.loaded(build, main, shape):
+                    times.append(self._bench.time(main, shape, depth, bar=0, checked=False).time)
         except Trouble as trouble:
             return trouble.verdict()
         facts = {"topology": self._hardware.topology, "source_hash": build.source_hash, **statistics.combined(times)}
@@ -175,8 +148,11 @@ class CudaEvaluator(Evaluator):
 
     def _trace(self, build: Build | None) -> Steps:
         main, shape, batch = self._machine.main, self._job.shapes[0], batches.for_tracing()
-        form = Form.SYMMETRIC if build else self._forms.get(shape, Form.SYMMETRIC)
-        with self._nodes.turn(), self._loaded(build := build or self._baseline, main, shape, form=form, traced=True):
+        form = Form.SYMMETRIC if build else self._bench.forms.get(shape, Form.SYMMETRIC)
+        with (
+            self._nodes.turn(),
+            self._bench.loaded(build := build or self._bench.baseline, main, shape, form=form, traced=True),
+        ):
             self._nodes.do(main, Ranks.stock, batch)
             steps = [[*itertools.chain(*self._nodes.do(main, Ranks.trace, batch))] for _ in range(TRACED_STEPS)]
         self._after(build)
@@ -187,7 +163,7 @@ class CudaEvaluator(Evaluator):
     def _accept(self, build: Build, depth: Depth, to_beat: float | None) -> Verdict:
         """The verdict of a correct kernel. Raises Trouble for any other."""
         seating = self._seat(build, self._machine.main)
-        untimed = _UNFAIR if self._unfair else self._machine.why_untimed(seating)
+        untimed = _UNFAIR if self._bench.unfair else self._machine.why_untimed(seating)
         if depth == "final" and seating in self._nodes.have_timed:
             self._nodes.close(seating)  # so that the figure owes nothing to the luck that got it chosen
         quick = self._quick.pop(key := build.identity, None)
@@ -223,16 +199,16 @@ class CudaEvaluator(Evaluator):
     def _check_and_time(self, build: Build, seating: Seating, depth: Depth | None, bar: float) -> Passed:
         passed = Passed()
         for check in reach.checks(self._job, build.source, "quick"):
-            with self._loaded(build, seating, check.shape):
-                kernels = self._check(seating, check, passed).kernels
+            with self._bench.loaded(build, seating, check.shape):
+                kernels = self._bench.check(seating, check, passed).kernels
                 passed.kernels = passed.kernels or kernels
                 if depth:
                     self._nodes.have_timed.add(seating)
                     excess = 0.0
                     if theirs := self._pytorch.get(check.shape):
-                        excess = theirs.excess_us(self._baseline_us[check.shape], self._hardware.sms)
+                        excess = theirs.excess_us(self._bench.baseline_us[check.shape], self._hardware.sms)
                         passed.checks.append(str(theirs))
-                    passed.samples.append(self._time(seating, check.shape, depth, bar=bar, excess_us=excess))
+                    passed.samples.append(self._bench.time(seating, check.shape, depth, bar=bar, excess_us=excess))
         return passed
 
     def _check_in_full(self, build: Build, main: Seating) -> Passed:
@@ -264,8 +240,8 @@ class CudaEvaluator(Evaluator):
                     continue
                 objects = 1 + max(step.instance for step in check.steps)
                 try:
-                    with self._loaded(build, seating, check.shape, objects=objects, long=check.long):
-                        self._check(seating, check, passed)
+                    with self._bench.loaded(build, seating, check.shape, objects=objects, long=check.long):
+                        self._bench.check(seating, check, passed)
                 except Trouble as trouble:
                     if trouble.finding.cause != BASELINE:
                         raise
@@ -276,161 +252,9 @@ class CudaEvaluator(Evaluator):
             passed.checks.append(f"not checked at {shape}, which is large: name it with --shape")
         return passed
 
-    def _patiently(self, work: Callable[[], T], *, of_baseline: bool = False) -> T:
-        """Keeps the machine's troubles from becoming a kernel's.
-
-        A lost GPU or link fails the baseline too, on a new runner. A busy machine, another job on the GPU or a network
-        fault may have passed by then, so where one is possible, a failure counts only if it comes again.
-        """
-        try:
-            return work()
-        except Trouble as trouble:
-            if trouble.finding.cause not in MAY_BE_THE_MACHINES:
-                raise
-            networked = self._machine.main.nodes > 1
-            busy = trouble.starved or networked or any(self._nodes.each(lambda node: node.is_busy()))
-            self._patience = LONG_PATIENCE if busy else 1
-            try:
-                if not of_baseline:
-                    self._check_baseline(self._machine.main, self._job.shapes[0])
-                if busy and (trouble.finding.cause == "hang" or networked):
-                    return work()
-            finally:
-                self._patience = 1
-            raise
-
-    # The baseline.
-
     def _time_pytorch(self) -> None:
         if self._job.workload.function and not self._pytorch and not self._machine.why_untimed(self._machine.main):
             self._pytorch = {name: compute_times(self._job, name, self._machine.gpu) for name in self._job.shapes}
-
-    def _check_baseline(self, seating: Seating, shape: str) -> None:
-        check = plan.Check("", "quick", shape, seating.ranks, tuple(plan.quick(seating.ranks)))
-        try:
-            with self._loaded(self._baseline, seating, shape, keep=False):
-                self._check(seating, check, Passed())
-        except Trouble as trouble:
-            raise Trouble.machine(f"The baseline fails now too. {trouble}") from None
-
-    def _find_fastest_form(self, check: plan.Check) -> None:
-        main, shape = self._machine.main, check.shape
-        with self._loaded(self._baseline, main, shape, keep=False):
-            sends = self._check(main, check, Passed()).sends
-            if self._machine.why_untimed(main):
-                return
-            self._baseline_us[shape] = self._time(main, shape, "quick", bar=float("inf"), trusted=True).time.baseline_us
-            self._forms[shape] = Form.SYMMETRIC
-        # NCCL's copy-engine collectives crash between ranks on one GPU.
-        forms = [Form.PLAIN, *([Form.DIRECT_SENDS] * sends if main.shared_gpu else [Form.COPY_ENGINES])]
-        for form in forms:
-            try:
-                time = self._time_form(check, form).time
-            except Trouble as trouble:  # a baseline that needs windows, or a machine without this form
-                if trouble.of_machine and form == Form.PLAIN:
-                    raise  # every machine has it, and without it a speed-up may be false
-                self._failed_forms.add(form)
-                self._unfair |= form == Form.DIRECT_SENDS
-            else:
-                if time.speedup > 1:
-                    self._baseline_us[shape], self._forms[shape] = time.candidate_us, form
-
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error, Trouble) and error.of_machine),
-        stop=tenacity.stop_after_attempt(2),
-        reraise=True,
-    )
-    def _time_form(self, check: plan.Check, form: Form) -> Samples:
-        main = self._machine.main
-        with self._loaded(self._baseline, main, check.shape, form=form):
-            if form == Form.DIRECT_SENDS:  # they are the runner's own
-                self._check(main, check, Passed())
-            return self._time(main, check.shape, "quick", bar=1.02, trusted=True)
-
-    # Checks and times, of the kernel that is loaded.
-
-    def _check(self, seating: Seating, check: plan.Check, passed: Passed) -> Results:
-        checksums = []
-        for batch in batches.for_check(check.steps, self._shelves(seating, check.shape).room):
-            results = self._nodes.run(seating, batch)
-            checksums += results.checksums
-        if finding := compare_bits(self._job.workload, checksums):
-            raise Trouble(finding.during(f"step {finding.step + 1}"), fatal=False)
-        shapes, where = self._job.workload.shapes, f"at shape {check.shape} on {count(check.ranks, 'rank')}"
-        passed.checks += [f"{len(check.steps)} steps {where} {check.purpose}", *results.notes]
-        passed.covered += [(name, check.ranks) for name, dims in shapes.items() if dims == shapes[check.shape]]
-        return results
-
-    def _time(
-        self,
-        seating: Seating,
-        shape: str,
-        depth: Depth,
-        *,
-        bar: float,
-        checked: bool = True,
-        trusted: bool = False,
-        excess_us: float = 0,
-    ) -> Samples:
-        """The baseline is `trusted` not to remember its inputs, so its batches share theirs, and one check each."""
-        shelves = self._shelves(seating, shape)
-        checks = max(1, CHECKED_BYTES // max(shelves.snapshot_bytes * seating.ranks, 1)) if checked else 0
-
-        # A PyTorch step's range only says how far it is checked: the user gave the largest size.
-        edge = plan.LARGEST if self._job.workload.function else 0
-
-        def take(samples: Samples, pairs: int) -> None:
-            done = 0 if trusted else len(samples.device_us["kernel"])
-            batch = batches.for_timing(done, min(pairs, shelves.room), 1 if trusted else checks, edge)
-            results = self._nodes.run(seating, batch)
-            if finding := compare_bits(self._job.workload, results.checksums):
-                raise Trouble(finding.during("a timed step"), fatal=False)
-            for turn, device_us, host_us in zip(batch, results.device_us, results.host_us, strict=True):
-                if turn.step.timed:
-                    samples.device_us[turn.side].append(device_us)
-                    samples.host_us[turn.side].append(host_us)
-
-        samples = Samples(shape, self._step_us(seating, shape), take, excess_us)
-        if depth == "final":
-            samples.measure(self._job.judge.final_samples)
-        else:
-            samples.race(bar, self._job.judge.max_samples)
-        return samples
-
-    def _shelves(self, seating: Seating, shape: str) -> Shelves:
-        return Shelves(self._job.workload, shape, seating.ranks, seating.bank_bytes)
-
-    def _step_us(self, seating: Seating, shape: str) -> float:
-        return self._baseline_us.get(shape, reach.size(self._job, shape, seating.ranks) / SLOWEST_GB_PER_S / 1000)
-
-    @contextlib.contextmanager
-    def _loaded(self, build: Build, seating: Seating, shape: str, *, keep: bool = True, **how: Any) -> Iterator[None]:
-        """Nothing that a failed kernel may have left behind is there for the next one. After wrong values the runners
-        may `keep` going if the baseline still passes, which is ten times quicker than new ones."""
-        self._nodes.open(seating)
-        step_us = self._step_us(seating, shape)
-        patience = self._job.judge.stall_seconds + STALL_STEPS * step_us / 1e6
-        slow = seating.nodes > 1 or (seating.shared_gpu and not seating.threads)
-        form = self._forms.get(shape, Form.SYMMETRIC) if seating == self._machine.main else Form.SYMMETRIC
-        patience *= max(self._patience, LONG_PATIENCE if slow else 1)
-        setting = Setting(shape, step_us, patience, secrets.randbits(62), baseline_form=form, **how)
-        sound = False
-        try:
-            self._nodes.do(seating, Ranks.load, build.binary, self._baseline.binary, setting)
-            yield
-            self._nodes.do(seating, Ranks.unload)
-            sound = True
-        except Trouble as trouble:
-            if keep and not trouble.fatal:
-                with contextlib.suppress(Trouble):
-                    self._nodes.do(seating, Ranks.unload)
-                    self._check_baseline(seating, shape)
-                    sound = True
-            processes = ", a process each" if seating.shared_gpu and not seating.threads else ""
-            raise trouble.during(f"At shape {shape} on {count(seating.ranks, 'rank')}{processes}") from None
-        finally:
-            if not sound:
-                self._nodes.close(seating)
 
     def _seat(self, build: Build, seating: Seating) -> Seating:
         needs_loopback = uses_gin(build.source) and seating.threads and self._hardware.gin != "native"

@@ -9,5 +9,5 @@ def reference(xp, inputs, dims):
         hooked = collectives(xp, [peer["x"] + peer["bias"] for peer in inputs], rank)
         hooked = xp.concatenate([result + own["bias"][: len(result)] for result in hooked])
         plain = xp.concatenate(collectives(xp, [peer["x"] for peer in inputs], rank))
-        outputs.append({"hooked": hooked, "plain": plain, "pulled": inputs[rank - 1]["x"]})
+        outputs.append({"hooked": hooked, "plain": plain, "pulled": inputs[rank - 1]["x"][:3]})
     return outputs
