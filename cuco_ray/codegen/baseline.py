@@ -45,12 +45,12 @@ class Baseline:
         ]
         specs = self.workload.tensors
         used = {name for variant in self.variants for name in variant.buffers}
+        steps = [each for v in variants for step in v["steps"] for each in (step, *step.get("otherwise", ()))]
         return TEMPLATES.get_template("baseline.cu.j2").render(
             parts,
             file=self.workload.function.file if self.workload.function else self.workload.name,
-            kinds={
-                each["kind"] for v in variants for step in v["steps"] for each in (step, *step.get("otherwise", ()))
-            },
+            kinds={each["kind"] for each in steps},
+            transposes=any("for_each_across<" in each.get("launch", "") for each in steps),
             wide=max(sizes, default=0) >= 1 << 30,
             structs=self.structs.values(),
             members=[(c_type(dtype), name) for (_, dtype), name in self.members.items()],

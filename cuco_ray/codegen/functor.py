@@ -18,6 +18,7 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|",
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SHORT_ROW, _SHORT_COLUMN = 4, 128  # one thread walks a row of this length; the second, if its elements lie apart
 BYTES_IN_FLIGHT, _ROW_BYTES = 96, 160  # of a thread; the second, if it may keep a row
+_FAR, _TILE = 16, 24  # a stride at which loads share no sector, and the least extent that is worth a tile
 _INLINE = 72  # characters of an expression that is written where it is used
 
 
@@ -36,6 +37,7 @@ class Functor:
     needs: frozenset[Size]  # `multiples`, as sizes
     fetched: int  # the bytes that one call of an element-wise functor loads
     kept: int  # how many rows it keeps in registers, from one pass to the next
+    across: int | None  # the axis along which it loads, if it transposes
 
     def launch(self, body: str) -> str:
         """The statement that runs it as a kernel of its own. `body` makes the struct."""
@@ -203,7 +205,17 @@ class _Writer:
             needs=frozenset(self.lanes.multiples if self.lanes.count > 1 else ()),
             fetched=last.fetched if last else 0,
             kept=len({to for each in passes for name, to in each["block"].arrays.items() if name != to}),
+            across=self._across() if self.form == Form() and not self.loop.row_wise and self.lanes.count > 1 else None,
         )
+
+    def _across(self) -> int | None:
+        typical, (*axes, last) = self.domain.typical, (self.indices[f"_{axis}"] for axis in range(len(self.extents)))
+        loads = (self._sizes(at)[0].linear() for at, term in enumerate(self.terms) if term.op == "load")
+        for strides in (strides for strides in loads if typical(strides.get(last, ZERO)) >= _FAR):
+            for axis, index in enumerate(axes):
+                if strides.get(index) == 1 and min(typical(self.extents[axis]), typical(self.extents[-1])) >= _TILE:
+                    return axis
+        return None
 
     def _batched(self, passes: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Several turns along a row load together, since a fused kernel has too few threads for one load each.

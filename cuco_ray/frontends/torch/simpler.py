@@ -111,6 +111,26 @@ def _embedding_bag(
     return result[: len(offsets) - has_end].to(weight.dtype), bags, counts.long(), counts.long()
 
 
+def equal_bags(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    **_: Any,
+) -> Tensor | None:
+    """F.embedding_bag with a row of ids for each bag, which needs no search for its bag and no atomics."""
+    plain = mode == "sum" or (mode == "mean" and per_sample_weights is None)
+    if not plain or input.ndim != 2 or weight.requires_grad or (offsets, padding_idx, max_norm) != (None, None, None):
+        return None
+    rows = weight[input].to(torch.promote_types(weight.dtype, torch.float32))
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[..., None]
+    return (rows.sum(1) if mode == "sum" else rows.mean(1)).to(weight.dtype)
+
+
 def _histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
     if low == high:
         return NotImplemented

@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cuco_ray.errors import InputError
 from cuco_ray.frontends.torch.operations import FUSED_HEAD_DIMS, GroupSlot, Path, Sample, Slot, Trace
 from cuco_ray.frontends.torch.recording import KEEPS_STATE, NO_COMPLEX, Recorder, Traced, dtype_name, without_unused
+from cuco_ray.frontends.torch.simpler import equal_bags
 from cuco_ray.judge.pytorch import attention
 from cuco_ray.judge.pytorch.calls import Call, outcome, share_sizes
 from cuco_ray.judge.pytorch.devices import CPU, Placed
@@ -125,6 +126,8 @@ class _Attending(Placed):
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         ):
             return self._attention(*args, **(kwargs or {}))
+        if func is F.embedding_bag and (bags := equal_bags(*args, **(kwargs or {}))) is not None:
+            return bags
         return super().__torch_function__(attention.flash if func in attention.FLASH else func, types, args, kwargs)
 
     def _attention(

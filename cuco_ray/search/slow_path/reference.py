@@ -37,7 +37,7 @@ _PRODUCT = r"blas|\bgemm\b|loops_product\.cuh"
 PARTS = (  # the most useful first, since a short context drops the last
     Part("channel", ("channel_memory", "watchdog")),
     Part("memory", ("vector",)),
-    Part("loops", ("loops_product", "loops_order", "loops_attention"), _if_baseline_has(r"loops\.cuh")),
+    Part("loops", ("loops_product", "loops_across", "loops_order", "loops_attention"), _if_baseline_has(r"loops\.cuh")),
     Part("gemm", ("gemm_tiles",), _if_baseline_has(_PRODUCT)),
     Part("gemm_gather", (), _if_baseline_has(_PRODUCT, "all_?gather")),
     Part("gemm_sum", (), _if_baseline_has(_PRODUCT, "all_?reduce|reduce_?scatter")),

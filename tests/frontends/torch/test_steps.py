@@ -1,5 +1,6 @@
 """Steps as users write them, from the .py file to a baseline that the simulator holds to the function."""
 
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -323,3 +324,46 @@ def test_every_formula_and_type_agrees_with_pytorch_and_builds_for_a_gpu(written
     (tmp_path / "baseline.cu").write_text(workload.baseline)
     built = api.build(workload, tmp_path / "baseline.cu")
     assert built.status == "ok", built.message
+
+
+def test_a_transposing_loop_goes_by_tiles_at_ragged_sizes(written, checked):
+    path = written("""
+    SHAPES = {"sim": {"rows": {"min": 1, "max": 40}, "columns": 72}}
+
+    def step(x, gain):
+        y = (x * gain).permute(2, 0, 1).contiguous()
+        dist.all_reduce(y)
+        return y
+
+    def example_inputs(rank, ranks, *, rows=64, columns=96):
+        return torch.randn(rows, columns, 37).bfloat16(), torch.randn(columns, 1).bfloat16()
+    """)
+    assert "for_each_across<0, 8, 1>" in checked(path, 2).baseline
+
+
+def test_bags_of_one_size_need_no_atomics(written, checked):
+    path = written("""
+    def step(ids, table, weights):
+        sums = F.embedding_bag(ids, table, mode="sum", per_sample_weights=weights)
+        dist.all_reduce(sums)
+        return sums, F.embedding_bag(ids, table), F.embedding_bag(ids, table, mode="sum", padding_idx=None)
+
+    def example_inputs(rank, ranks, *, bags=12):
+        return torch.randint(9, (bags, 5)), torch.randn(9, 16), torch.randn(bags, 5)
+    """)
+    assert "accumulate(" not in checked(path, 2).baseline
+
+
+def test_a_convolutions_input_is_worked_out_once_for_all_taps(written, checked):
+    path = written("""
+    def step(x, w):
+        dist.all_reduce(x)
+        return F.conv2d(F.silu(x), w, padding=1)
+
+    def example_inputs(rank, ranks):
+        return torch.randn(1, 4, 6, 8), torch.randn(8, 4, 3, 3)
+    """)
+    workload = checked(path, 2)
+    loops = [node for node in workload.step_graph.variants[0].nodes if node.kind == "loop"]
+    (activation,) = (loop for loop in loops if any(term.op == "exp" for term in loop.terms))
+    assert math.prod(map(int, activation.extents)) == 4 * 6 * 8

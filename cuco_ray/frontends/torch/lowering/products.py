@@ -6,11 +6,13 @@ from typing import Any
 from cuco_ray.codegen.domain import ONE, Shape, count
 from cuco_ray.frontends.torch.lowering.builder import Builder, Out, Tensor, lowers
 from cuco_ray.frontends.torch.lowering.layouts import padded
-from cuco_ray.frontends.torch.lowering.terms import working
+from cuco_ray.frontends.torch.lowering.terms import reached, working
 from cuco_ray.judge.pytorch.faults import Unsupported
 from cuco_ray.model import graph
 from cuco_ray.model.dtypes import is_float
 from cuco_ray.model.size import Size
+
+_MOVING = ("load", "const", "size", "cast", "where")
 
 
 @lowers("mm", "bmm", "_int_mm")
@@ -53,6 +55,9 @@ def _convolution(
         raise Unsupported("has a transposed convolution. Write it as a product, or leave it outside the step.")
     (batch, channels, *places), (_, inner, *taps) = out.shape, weight.shape
     groups, spatial = Size.of(groups), len(taps)
+    value = b.read(x)
+    if count(taps) != 1 and any(term.op not in _MOVING for term in reached([value])):  # or each tap would compute it
+        x = b.over(b.stored(value, x.shape, x.cell.name), x.shape)
     _, _, _, *rest = axes = b.domain.axes(shape := (groups, inner, *taps, batch, *places))
     tap, image, place = axes[2 : 2 + spatial], rest[spatial - 1], rest[spatial:]
     settings = [list(each) * (spatial // len(each)) for each in (strides, dilation, padding)]
