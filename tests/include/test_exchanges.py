@@ -35,6 +35,13 @@ def test_a_rank_that_is_read_must_wait_for_its_readers(cascade):
     assert (verdict.status, verdict.cause) == ("rejected", "race"), verdict.message
 
 
+def test_mailboxes_signals_and_stores_can_share_a_channel():
+    workload = workloads.load(Path(__file__).parents[2] / "examples/scale_allgather")
+    with Cascade(Job(workload=workload, backend="sim", shapes=("sim",), ranks=4)) as cascade:
+        verdict = cascade.judge(Path(__file__).with_name("mixed_rounds.cu").read_text(), "quick")
+    assert verdict.ok, verdict.message
+
+
 @pytest.mark.gpu
 def test_every_form_is_right_on_a_gpu():
     with Cascade(job("cuda", "default")) as cascade:

@@ -9,8 +9,8 @@
 //
 // A `group` is the threads that make a call together, with the same arguments: ncclCoopThread(), ncclCoopWarp(),
 // ncclCoopCta(), or ncclCoopWarpSpan(first_warp, warps, id), which uses named barrier id + 1. Blocks are 1-D.
-// Wherever a call takes Ranks, a single rank will do. The directive's issuer and granularity shape only put(): plain
-// stores to a peer may have any size and order.
+// Wherever a call takes Ranks, a single rank will do, and this rank may be among them.
+// The directive's issuer and granularity shape only put(): plain stores to a peer may have any size and order.
 //
 // Costs with nothing to hide behind, between two ranks that share an H100: a launch 4 µs, the first await() 3 more,
 // close() after stores 1, and a signal() with its wait() 1.5. Between four, each costs twice that.

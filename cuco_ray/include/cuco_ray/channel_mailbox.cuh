@@ -4,6 +4,7 @@
 // each alone: it says nothing of other stores. A rank may send to itself, and several threads may receive one value.
 // The round needs no close(): call leave(), as early as you like, and go on sending and receiving. One warp of each
 // block may call it for the others, once a barrier shows that all of them have called begin().
+// A round may use several mailboxes, and signals too. Other rounds of the channel may use none.
 //
 // Example: y = the previous rank's x.
 //   #include <cuco_ray/channel_mailbox.cuh>
@@ -100,7 +101,7 @@ template <class T> class Mailbox {
     }
   }
 
-  // Waits for that value. Receive all that is sent, within the round.
+  // Waits for that value, whose words are loaded together. Receive all that is sent, within the round.
   template <class D> __device__ __forceinline__ T receive(Round<D>& round, int sender, size_t index) const {
     Pair* from = cell_of(round, sender, index).data;
     Letter letter;
@@ -109,7 +110,7 @@ template <class T> class Mailbox {
   }
 
   // The same from each of `senders`, with the loads of four in flight. It calls use(sender, value) in order of rank.
-  // This rank sends itself nothing: its value is `own`.
+  // This rank sends itself nothing: if it is among them, its value is `own`.
   template <class D, class Use>
   __device__ __forceinline__ void receive_each(Round<D>& round, Ranks senders, size_t index, T own, Use use) const {
     constexpr int depth = 4;

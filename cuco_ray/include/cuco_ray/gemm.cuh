@@ -149,7 +149,7 @@ class Gemm {
 
   // gemm.with(finish).run(...) puts finish(row, col, float sum) in the tile in place of each sum, before it is rounded:
   // a bias, an activation, GemmScales. It runs on the multiplying warps, after ready(), and more than once for
-  // some places, so keep it short and free of side effects.
+  // some places, so keep it short and free of side effects. It gets no place outside the result.
   template <class Finish> __device__ __forceinline__ auto with(Finish finish) const {
     return detail::Finished<Loop, Finish>{loop_, finish};
   }

@@ -83,7 +83,8 @@ template <class T> class GemmTileOf : public GemmPlace, public GemmCrew {
   __device__ __forceinline__ GemmTileOf(GemmPlace place, GemmCrew crew, const T* values, int pitch, int n, int row_clocks = 0)
       : GemmPlace(place), GemmCrew(crew), values_(values), pitch_(pitch), n_(n), row_clocks_(row_clocks) {}
 
-  // use(row, col, Values) for every 16 bytes, shared among the crew so that stores coalesce.
+  // use(row, col, Values) for every 16 bytes, shared among the crew so that stores coalesce. `row` and `col` count
+  // from the start of the whole result.
   template <class Use> __device__ __forceinline__ void for_each(Use use) const {
     for_each<4>([](int, int) { return 0; }, [&](int r, int c, Values value, int) { use(r, c, value); });
   }

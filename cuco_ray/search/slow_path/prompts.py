@@ -12,7 +12,7 @@ from cuco_ray.model.profile import Diagnosis
 from cuco_ray.model.served import Served
 from cuco_ray.search import design_space
 from cuco_ray.search.blocks import marked, unmarked
-from cuco_ray.search.slow_path import reference
+from cuco_ray.search.slow_path import listings, reference
 from cuco_ray.search.slow_path.experience import Experience
 from cuco_ray.search.slow_path.operators.base import Operator
 from cuco_ray.search.slow_path.population import Cell, Member
@@ -67,10 +67,12 @@ class Prompter:
         source = editable(brief.parent.candidate.source, standalone=self._standalone)
         others = [member for member in (brief.mate, *brief.inspirations) if member]
         experience, task = brief.experience, template(brief.operator.task)
+        verdict = brief.parent.verdict
+        diagnoses = verdict.profile.diagnoses if verdict.profile and brief.measured else ()
+        lines = listings.named(brief.parent.candidate.source, [verdict.message, *(one.evidence for one in diagnoses)])
+        facts = {"brief": brief, "task": task, "source": source, "angle": angle, "lines": lines}
         while True:
-            text = render(
-                "task.md.j2", brief=brief, task=task, source=source, others=others, experience=experience, angle=angle
-            )
+            text = render("task.md.j2", others=others, experience=experience, **facts)
             if len(text) <= room:
                 return text
             if len(others) > bool(brief.mate):

@@ -12,6 +12,7 @@ from cuco_ray.run.ledger import Ledger
 from cuco_ray.search.slow_path.island import Island
 from tests.report import runs
 
+SERVED = Served(models=("m",), context_tokens=1 << 20, reply_tokens=0)
 SOURCE = "CUCO_KNOB(threads, {}, 128, 256, 512);\nCUCO_KERNEL(Kernel)\n"
 
 
@@ -32,7 +33,7 @@ def profiled(speedup):
 
 def prompts(journal, progress, index=0, batch=None, **settings):
     settings = SearchSettings(tuning_trials=0, schedule={"exploit": {"novelty": 0}}, **settings)
-    served = Served(models=("m",), context_tokens=1 << 20, reply_tokens=0, batch=batch)
+    served = SERVED.model_copy(update={"batch": batch})
     island = Island(index, journal.job(), journal.hardware(), settings, served)
     island.tell(Candidate(id=1, origin="seed", source=SOURCE.format(256)), profiled(1.5))
     for number, threads, verdict in [(2, 128, runs.accepted(1.2)), (3, 512, Verdict.rejected("check", "hang", ""))]:
@@ -63,3 +64,16 @@ def test_a_search_stops_near_the_bound_unless_its_length_was_given(tmp_path, spe
     ledger = Ledger(runs.begin(tmp_path), Config(search=search))
     ledger.add(Candidate(id=1, origin="seed", source="a"), profiled(speedup), "a")
     assert ledger.near_bound == stops
+
+
+def test_a_prompt_quotes_the_lines_that_it_names_and_shows_shared_code_once(tmp_path):
+    journal = runs.begin(tmp_path)
+    shared = "".join(f"int shared_{number};\n" for number in range(40))
+    island = Island(0, journal.job(), journal.hardware(), SearchSettings(tuning_trials=0), SERVED)
+    for number, own in enumerate(["int first;", "int second;"], 1):
+        verdict = runs.accepted(1 + number / 10).model_copy(update={"message": "Slow at line 41, and at line 999."})
+        island.tell(Candidate(id=number, origin="seed", source=f"{shared}{own}\nCUCO_KERNEL(Kernel)\n"), verdict)
+    others, _, parent = island.ask(3, 0.9).task.partition("# The file to change")
+    own, other = ("int first;", "int second;") if "int first;" in parent else ("int second;", "int first;")
+    assert shared in parent and f"- 41: `{own}`" in parent and "- 999" not in parent
+    assert other in others and "int shared_20;" not in others and "36 lines as in the file to change" in others
