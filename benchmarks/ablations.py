@@ -48,7 +48,10 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--config")
     parser.add_argument("--address")
-    return parser.parse_args(words)
+    arguments = parser.parse_args(words)
+    if arguments.start >= arguments.candidates:
+        parser.error("--candidates counts those of --start, so it must be larger")
+    return arguments
 
 
 def flags_of(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -63,7 +66,9 @@ def starting_points(arguments: argparse.Namespace) -> Path:
         config = configs.load(arguments.config, only, workload=arguments.workload)
         cuco_ray.optimize(arguments.workload, out=out, config=config, **flags_of(arguments))
     with folder.read(out) as earlier:
-        started = earlier.fact("started")
+        started, candidates = earlier.fact("started"), earlier.stored_config()["search"]["candidates"]
+    if candidates != arguments.start:
+        raise SystemExit(f"{out} was made with --start {candidates}. Give that, or another --out.")
     if not started:
         cuco_ray.resume(out, address=arguments.address)
     return out

@@ -6,7 +6,6 @@ namespace cuco_ray {
 namespace probing {
 
 constexpr unsigned slots = 1 << 16, most_reported = 4096;
-constexpr size_t brief_bytes = 1024;  // such a put is a point in time, since reading the clock again would stretch the step
 
 struct Probe {
   uint64_t start, end, bytes;
@@ -22,10 +21,10 @@ __device__ Report reports[most_reported];
 __device__ unsigned reported;
 
 // A counter would make the thread wait for memory, so the slot is a hash. A few probes overwrite others.
-__device__ __forceinline__ void record(uint64_t start, uint64_t end, const char* what, int peer, uint64_t bytes = 0) {
+__device__ __forceinline__ void record(uint64_t start, const char* what, int peer, uint64_t bytes = 0) {
   const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   const uint64_t key = start ^ uint64_t(block) << 40 ^ uint64_t(peer + 1) << 56;
-  probes[key * 0x9E3779B97F4A7C15 >> 48] = {start, end, bytes, what, block, peer};
+  probes[key * 0x9E3779B97F4A7C15 >> 48] = {start, nanoseconds(), bytes, what, block, peer};
 }
 
 __global__ void gather(uint64_t since) {
@@ -56,7 +55,7 @@ template <class Session> struct Barrier : Session {
     bool records;
     uint64_t start = records ? nanoseconds() : 0;
     __device__ __forceinline__ ~Timer() {
-      if (records) record(start, nanoseconds(), "arrival at a barrier", -1);
+      if (records) record(start, "arrival at a barrier", -1);
     }
   };
 };
@@ -68,7 +67,7 @@ __device__ __forceinline__ void probed_spin_until(Watchdog dog, const char* what
   if (load() >= expected) return;
   const uint64_t start = nanoseconds();
   spin_until(dog, what, peer, counter, expected, load);
-  probing::record(start, nanoseconds(), what, peer);
+  probing::record(start, what, peer);
 }
 
 namespace detail {
@@ -79,8 +78,7 @@ __device__ __forceinline__ void probed_copy_bytes(int lane, int lanes, Ranks pee
   const uint64_t start = lane == 0 ? nanoseconds() : 0;  // the clock is slow to read
   copy_bytes(lane, lanes, peers, target, like, from, begin, end);
   const int count = __popcll(peers.bits);
-  if (lane != 0) return;
-  probing::record(start, end - begin <= probing::brief_bytes ? start : nanoseconds(), nullptr, count == 1 ? *peers.begin() : -1, (end - begin) * count);
+  if (lane == 0) probing::record(start, nullptr, count == 1 ? *peers.begin() : -1, (end - begin) * count);
 }
 
 }  // namespace detail

@@ -124,7 +124,8 @@ def equal_bags(
 ) -> Tensor | None:
     """F.embedding_bag with a row of ids for each bag, which needs no search for its bag and no atomics."""
     plain = mode == "sum" or (mode == "mean" and per_sample_weights is None)
-    if not plain or input.ndim != 2 or weight.requires_grad or (offsets, padding_idx, max_norm) != (None, None, None):
+    trains = torch.is_grad_enabled() and weight.requires_grad
+    if not plain or trains or input.ndim != 2 or (offsets, padding_idx, max_norm) != (None, None, None):
         return None
     rows = weight[input].to(torch.promote_types(weight.dtype, torch.float32))
     rows = rows if per_sample_weights is None else rows * per_sample_weights[..., None]

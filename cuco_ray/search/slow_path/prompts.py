@@ -22,6 +22,7 @@ from cuco_ray.search.slow_path.standalone import mark_step
 _CHARACTERS_PER_TOKEN = 2.8  # dense CUDA, with room for error
 _MOST_CHARACTERS_PER_TOKEN = 4.5
 _REQUEST_CHARACTERS = 1200  # the last lines, which say how to answer
+_MESSAGE_CHARACTERS = 3000
 _SYSTEM_SHARE = 0.65  # of the room for the prompt
 
 
@@ -69,8 +70,11 @@ class Prompter:
         experience, task = brief.experience, template(brief.operator.task)
         verdict = brief.parent.verdict
         diagnoses = verdict.profile.diagnoses if verdict.profile and brief.measured else ()
-        lines = listings.named(brief.parent.candidate.source, [verdict.message, *(one.evidence for one in diagnoses)])
-        facts = {"brief": brief, "task": task, "source": source, "angle": angle, "lines": lines}
+        # A compiler quotes its own lines, and what a program prints may be about any file.
+        said = verdict.message[:_MESSAGE_CHARACTERS]
+        numbered = [said] * (verdict.stage != "build" and not self._standalone) + [one.evidence for one in diagnoses]
+        lines = listings.named(brief.parent.candidate.source, numbered)
+        facts = {"brief": brief, "task": task, "source": source, "angle": angle, "lines": lines, "said": said}
         while True:
             text = render("task.md.j2", others=others, experience=experience, **facts)
             if len(text) <= room:

@@ -343,13 +343,14 @@ def test_a_transposing_loop_goes_by_tiles_at_ragged_sizes(written, checked):
 
 def test_bags_of_one_size_need_no_atomics(written, checked):
     path = written("""
+    @torch.no_grad()
     def step(ids, table, weights):
         sums = F.embedding_bag(ids, table, mode="sum", per_sample_weights=weights)
         dist.all_reduce(sums)
         return sums, F.embedding_bag(ids, table), F.embedding_bag(ids, table, mode="sum", padding_idx=None)
 
     def example_inputs(rank, ranks, *, bags=12):
-        return torch.randint(9, (bags, 5)), torch.randn(9, 16), torch.randn(bags, 5)
+        return torch.randint(9, (bags, 5)), torch.randn(9, 16, requires_grad=True), torch.randn(bags, 5)
     """)
     assert "accumulate(" not in checked(path, 2).baseline
 
