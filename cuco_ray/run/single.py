@@ -53,16 +53,17 @@ def build_here(job: Job, source: str, arch: str) -> Built:
 
 def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend, *, plain: bool = False) -> Transformed:
     judging = concurrent.futures.ThreadPoolExecutor(1)  # an evaluator takes one kernel at a time
+    building = concurrent.futures.ThreadPoolExecutor()
 
     async def judge(source: str, depth: Depth = "final") -> Verdict:
         return await asyncio.wrap_future(judging.submit(cascade.judge, source, depth))
 
-    quick = partial(judge, depth="quick") if cascade.hardware.timing == "measured" else None
-    choose = lower if plain else partial(fusing.best, quick=quick)
-    ahead = concurrent.futures.ThreadPoolExecutor()
-    if quick and not plain:  # each of these will be timed, and the GPU should not wait for its build
-        for design in fusing.planned(cascade.job, comm).designs:
-            ahead.submit(precompile, cascade.job, cascade.hardware.arch, design.source, tuning=False)
+    def ahead(source: str) -> None:
+        """Where times are measured each design is timed, and the GPU should not wait for its build."""
+        building.submit(precompile, cascade.job, cascade.hardware.arch, source, tuning=False)
+
+    timing_all = partial(fusing.best, quick=partial(judge, depth="quick"), ahead=ahead)
+    choose = lower if plain else timing_all if cascade.hardware.timing == "measured" else fusing.best
 
     async def job() -> Lowering:
         llm = open_source(settings)
@@ -72,7 +73,7 @@ def lower_here(cascade: Cascade, settings: LlmSettings, comm: CommBackend, *, pl
         except ReplyPending as pending:
             raise SetupError(f"The fast path needs a reply: {pending}. Write it, then run this again.") from None
         finally:
-            for pool in (judging, ahead):
+            for pool in (judging, building):
                 pool.shutdown(wait=False, cancel_futures=True)
             if llm:
                 await llm.close()

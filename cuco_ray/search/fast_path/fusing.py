@@ -1,6 +1,7 @@
 """The fast path's second stage under the judge: fused kernels where rules fit, and the plain lowering behind them."""
 
 import math
+from collections.abc import Callable
 
 from cuco_ray.model.directive import CommBackend
 from cuco_ray.model.hardware import Hardware
@@ -40,14 +41,18 @@ async def best(
     served: Served | None = None,
     *,
     quick: Judge | None = None,
+    ahead: Callable[[str], object] = lambda source: None,
 ) -> Lowering:
     """The first fused kernel that the judge accepts, or the fastest where times are measured. Else the plain one.
 
     With `quick`, a cheaper judge, only kernels that it finds fast enough to win go on to `judge`.
+    `ahead` hears of each fused kernel before the first is judged.
     """
     if backend in design_space.refused(hardware):
         return await lower(job, hardware, judge, llm, backend, served)
     found, tried, fused = planned(job, backend), [], None
+    for design in found.designs:
+        ahead(design.source)
     # No score is above the measured speed-up. A kernel with no quick time may have any.
     most = [(quick and (await quick(design.source)).speedup) or math.inf for design in found.designs]
     for design, speedup in sorted(zip(found.designs, most, strict=True), key=lambda pair: -pair[1]):
