@@ -50,7 +50,7 @@ class Baseline:
             parts,
             file=self.workload.function.file if self.workload.function else self.workload.name,
             kinds={each["kind"] for each in steps},
-            transposes=any("for_each_across<" in each.get("launch", "") for each in steps),
+            transposes=any(each.get("transposes") for each in steps),
             wide=max(sizes, default=0) >= 1 << 30,
             structs=self.structs.values(),
             members=[(c_type(dtype), name) for (_, dtype), name in self.members.items()],
@@ -115,6 +115,7 @@ class Baseline:
                 made = functor(node, variant.buffers, domain, self.dims, pointers)
                 fields = ", ".join([*(pointers[name] for name in made.buffers), *made.sizes])
                 step["launch"] = made.launch(f"{self._struct(made, node)}({fields})")
+                step["transposes"] = made.across is not None
             elif isinstance(node, graph.Exchange):
                 if overlaps:
                     aside.append(node)

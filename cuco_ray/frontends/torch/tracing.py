@@ -111,8 +111,11 @@ class _TracedRank(Rank):
         return [self.recorder.operate(torch.ops.aten.slice.Tensor, place, {}) for place in places]
 
 
-class _Attending(Placed):
-    """Keeps attention in one piece where a kernel for it exists. `fused` has that choice for each line."""
+class _Calling(Placed):
+    """Takes calls before PyTorch breaks them up: equal bags, and attention where a kernel for it exists.
+
+    `fused` has that choice for each line.
+    """
 
     def __init__(self, script: Script, recorder: Recorder, fused: dict[int, bool]) -> None:
         super().__init__(CPU)
@@ -236,7 +239,7 @@ class Tracer:
         made = dict(leaves({"argument": bound.arguments}))
         bound.arguments.update(mapped(traced, dict(bound.arguments)))
         arguments = mapped(lambda x: x, dict(bound.arguments))  # the step may change its lists
-        with _Attending(self.script, recorder, self._fused), recorder:
+        with _Calling(self.script, recorder, self._fused), recorder:
             result = self.script.call(bound)
         _check_containers("the result", result)
         result = mapped(recorder.adopted, result)
