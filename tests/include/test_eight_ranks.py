@@ -1,4 +1,4 @@
-"""Between them, these kernels use every part that communicates."""
+"""The full check of the GEMM, attention, channel and collective parts. A shared GPU has no multimem."""
 
 from pathlib import Path
 
@@ -16,16 +16,19 @@ SHAPES = {
     "ulysses_attention": "s2048",
     "allgather_gemm": "s2048",
     "gemm_reduce_scatter": "s2048",
+    "gemm_formats": "default",
+    "masked_attention": "default",
 }
 
 
 def job_and_source(name):
-    workload = workloads.load(Path(__file__).with_name(name) if name == "exchanges" else name)
+    folder = Path(__file__).with_name(name)  # the baselines of these use the parts themselves
+    workload = workloads.load(folder if folder.is_dir() else name)
     shapes = {"default": workload.shapes[SHAPES[name]], "sim": workload.shapes["sim"]}
     workload = workload.model_copy(update={"ranks": (8,), "shapes": shapes})
     settings = JudgeSettings(simulate=False, max_samples=16)
     job = Job(workload=workload, backend="cuda", shapes=("default",), ranks=8, judge=settings)
-    if name == "exchanges":
+    if folder.is_dir():
         return job, workload.baseline
     return job, workload.seeds.get("fused_lsa.cu") or fusion.plan(workload, "lsa", 8).designs[0].source
 
