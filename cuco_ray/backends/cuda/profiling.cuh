@@ -75,10 +75,12 @@ namespace detail {
 template <class Target>
 __device__ __forceinline__ void probed_copy_bytes(int lane, int lanes, Ranks peers, Target target, const void* like,
                                                   const char* from, size_t begin, size_t end) {
-  const uint64_t start = lane == 0 ? nanoseconds() : 0;  // the clock is slow to read
+  // The clock is slow to read. A tiny put leaves a block's last warp idle, which then reads it while the first copies.
+  const bool records = lane == (end - begin <= 1024 ? lanes - 1 : 0);
+  const uint64_t start = records ? nanoseconds() : 0;
   copy_bytes(lane, lanes, peers, target, like, from, begin, end);
   const int count = __popcll(peers.bits);
-  if (lane == 0) probing::record(start, nullptr, count == 1 ? *peers.begin() : -1, (end - begin) * count);
+  if (records) probing::record(start, nullptr, count == 1 ? *peers.begin() : -1, (end - begin) * count);
 }
 
 }  // namespace detail
