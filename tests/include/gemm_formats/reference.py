@@ -1,7 +1,10 @@
 def make_inputs(xp, rng, rank, dims):
-    return {
-        name: 0.25 + rng.random(dims[size], dtype=xp.float32) for name, size in [("a_scales", "m"), ("b_scales", "n")]
-    }
+    # Hopper's fp8 sums keep about 14 bits. Halves from -2 to 2 sum exactly in those, so any error is the kernel's.
+    made = {}
+    for name, rows in [("a", dims["m"]), ("b", dims["n"])]:
+        made[f"{name}8"] = xp.floor(9 * rng.random((rows, dims["k"]), dtype=xp.float32)) / 2 - 2
+        made[f"{name}_scales"] = 0.25 + rng.random(rows, dtype=xp.float32)
+    return made
 
 
 def reference(xp, inputs, dims):

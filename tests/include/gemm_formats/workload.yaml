@@ -16,7 +16,6 @@ inputs:
   b: {dtype: bfloat16, shape: [k - 3, n]}
   total: {dtype: float32, shape: [m, n]}
 outputs:
-  # Hopper's fp8 sums keep fewer bits than float32.
-  scaled: {dtype: bfloat16, shape: [m, n], rtol: 0.008, atol: 0.05}
+  scaled: {dtype: bfloat16, shape: [m, n], rtol: 0.008, atol: 0.0001}
   biased: {dtype: float16, shape: [2, m, n], rtol: 0.001, atol: 0.001}
   total: {dtype: float32, shape: [m, n], rtol: 0.0001, atol: 0.001}
