@@ -125,7 +125,7 @@ class Breeder:
         inspirations = [*others[:1], *rng.sample(elites, len(elites))][:shown]
         steer = self._untried(rng) if operator.steered and rng.random() < phase.novelty else None
         # Exploiting aims at the first diagnosis. Prompts that are out at once take the others, or an angle.
-        profile, busy = parent.verdict.profile, sum(plan.parent == parent.id for plan in in_flight)
+        profile, busy = self._experience.profile_of(parent), sum(plan.parent == parent.id for plan in in_flight)
         if self._served.batch:  # islands write a round together, often on one parent. Its own island goes first
             islands = self._settings.islands
             busy = busy * islands + (self._island - (parent.candidate.island or 0)) % islands

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from dataclasses import dataclass
 
+from cuco_ray.model.profile import Profile
 from cuco_ray.model.source import read_knobs
 from cuco_ray.model.verdict import Verdict
 from cuco_ray.search.slow_path.population import Cell, Member, cell_of
@@ -34,6 +35,7 @@ class Experience:
         self.since_lessons = 0
         self.bound_us: float | None = None
         self._settings: dict[str, deque[Member]] = {}  # by structure: its latest knob trials
+        self._profiles: dict[str, Profile] = {}  # by structure: the latest
 
     @property
     def best_directives(self) -> list[tuple[Cell, float]]:
@@ -46,6 +48,7 @@ class Experience:
             self.directives[cell] = max(self.directives.get(cell, 0), member.score)
         if verdict.profile:
             self.bound_us = verdict.profile.bound.us
+            self._profiles = dict([*self._profiles.items(), (member.structure, verdict.profile)][-_STRUCTURES_KEPT:])
         if candidate.origin == "knobs" and verdict.cause != "duplicate":
             self._note_setting(member)
         if candidate.origin != "llm":
@@ -62,6 +65,10 @@ class Experience:
             self.causes[cause] += 1
             if all(failure.message != message for failure in self.failures):
                 self.failures.append(attempt)
+
+    def profile_of(self, parent: Member) -> Profile | None:
+        """Only the full check gives one, and a setting that leads its twin by noise is spared that check."""
+        return parent.verdict.profile or self._profiles.get(parent.structure)
 
     def knob_trials(self, parent: Member) -> list[tuple[str, Verdict]]:
         """The other settings of its structure that were tried: how each differs from it, and what it gave."""

@@ -69,14 +69,15 @@ class Prompter:
         others = [member for member in (brief.mate, *brief.inspirations) if member]
         experience, task = brief.experience, template(brief.operator.task)
         verdict = brief.parent.verdict
-        diagnoses = verdict.profile.diagnoses if verdict.profile and brief.measured else ()
+        profile = experience.profile_of(brief.parent) if experience else verdict.profile
+        diagnoses = profile.diagnoses if profile and brief.measured else ()
         # A compiler quotes its own lines, and what a program prints may be about any file.
         said = verdict.message[:_MESSAGE_CHARACTERS]
         numbered = [said] * (verdict.stage != "build" and not self._standalone) + [one.evidence for one in diagnoses]
         lines = listings.named(brief.parent.candidate.source, numbered)
         facts = {"brief": brief, "task": task, "source": source, "angle": angle, "lines": lines, "said": said}
         while True:
-            text = render("task.md.j2", others=others, experience=experience, **facts)
+            text = render("task.md.j2", others=others, experience=experience, profile=profile, **facts)
             if len(text) <= room:
                 return text
             if len(others) > bool(brief.mate):

@@ -31,12 +31,12 @@ def profiled(speedup):
     return runs.accepted(speedup).model_copy(update={"profile": profile})
 
 
-def prompts(journal, progress, index=0, batch=None, **settings):
+def prompts(journal, progress, index=0, batch=None, tuned=1.2, **settings):
     settings = SearchSettings(tuning_trials=0, schedule={"exploit": {"novelty": 0}}, **settings)
     served = SERVED.model_copy(update={"batch": batch})
     island = Island(index, journal.job(), journal.hardware(), settings, served)
     island.tell(Candidate(id=1, origin="seed", source=SOURCE.format(256)), profiled(1.5))
-    for number, threads, verdict in [(2, 128, runs.accepted(1.2)), (3, 512, Verdict.rejected("check", "hang", ""))]:
+    for number, threads, verdict in [(2, 128, runs.accepted(tuned)), (3, 512, Verdict.rejected("check", "hang", ""))]:
         island.tell(Candidate(id=number, island=0, parent=1, origin="knobs", source=SOURCE.format(threads)), verdict)
     return [island.ask(number, progress).task for number in (4, 5, 6)]
 
@@ -49,6 +49,12 @@ def test_prompts_carry_the_measurement_and_exploiting_aims_at_the_diagnoses_in_t
     assert "this diagnosis: A." in first and "this diagnosis: B." in second and "Your angle" in third
     assert not any("this diagnosis" in task for task in prompts(journal, 0.0))
     assert not any("bound" in task or "threads = " in task for task in prompts(journal, 1.0, diagnoses=False))
+
+
+def test_a_setting_without_the_full_check_has_the_diagnoses_of_its_twin(tmp_path):
+    first, *_ = prompts(runs.begin(tmp_path), 1.0, tuned=1.501)
+    assert "The file to change: candidate 2" in first
+    assert "at other knob values" in first and "this diagnosis: A." in first
 
 
 def test_islands_share_out_a_parents_diagnoses_within_a_round(tmp_path):
