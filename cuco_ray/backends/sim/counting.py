@@ -154,7 +154,10 @@ class _Counter:
             return self._traffic(report)
         self.exact = False
         for dim in (dim for dim in top if top[dim] > self._dims[dim]):
-            self._factors[dim] = self._growth(dim, base, thorough=bool(baseline and self._may_surprise(dim, baseline)))
+            factor = self._growth(dim, base, thorough=bool(baseline and self._may_surprise(dim, baseline)))
+            if baseline and factor[0] < baseline._factors.get(dim, [1])[0] / 2:  # padding is flat until a tile is full
+                factor = self._growth(dim, base, thorough=True)
+            self._factors[dim] = factor
         totals = math.prod(self._factors.values(), start=base)
         if report := self._run(self._dims, self.setup.home.sms):  # as when every block reads the same data
             totals = totals * _ratio(self._totals(report), base)

@@ -164,6 +164,14 @@ def test_what_one_rank_sends_again_is_not_spread_over_the_others(start, flaws):
     assert profile.link_bytes[0][1] / profile.baseline.link_bytes[0][1] == pytest.approx(2, rel=0.05)
 
 
+def test_traffic_that_is_padded_at_the_miniature_still_grows_with_the_shape(start, flaws):
+    job, evaluator, hardware = start("none")
+    job = job.model_copy(update={"workload": flaws.workload("none", default=1 << 24)})
+    source = Path(__file__).with_name("padded.cu").read_text()
+    profile = counting.completed(evaluator.profile(None, None)[0], job, hardware, source)
+    assert profile.link_bytes[0][1] == pytest.approx(4 << 24, rel=0.05)
+
+
 def test_the_miniature_shows_uncoalesced_stores(start, flaws):
     job, evaluator, hardware = start("strided")
     profile = counting.completed(evaluator.judge(kernel(40), "full").profile, job, hardware, flaws.source)
