@@ -53,7 +53,8 @@ class Branches:
         self._inspection, self._setup = inspection, inspection.setup
         self._scouted: dict[object, Reached | None] = {}
         self._settled = set[int]()  # code that has had its chance, and may depend on the data
-        self._limit = inspection.work + inspection.job.sim.seconds / 3
+        self._allowance = inspection.job.sim.seconds / 3
+        self._limit = inspection.work + self._allowance
         self._followed: dict[str, None] = {}
         self._stand_ins: dict[str, None] = {}
         self._large = large = [name for name in self._setup.listed if name not in self._setup.small]
@@ -196,12 +197,15 @@ class Branches:
         for wanted in filter(None, dict.fromkeys([shared | blocks, shared])):
             must = timed and wanted == shared and self._has_own(shared)
             seconds = math.inf if must else _BUDGET * inspection.probe_seconds
-            dims = self._shrink(ladder, scout, partial(Reached.has, sites=wanted), seconds)
+            shrink = partial(self._shrink, ladder, scout, partial(Reached.has, sites=wanted), seconds)
+            run = partial(self._run, ladder, timed=timed, sms=scout.sms if scout.host_only else None, must=must)
+            dims = shrink()
             budget = _SPARE_RUN / 2 if timed and wanted == shared else scout.budget
             affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims, budget)
-            if affordable and self._run(
-                ladder, dims, timed=timed, sms=scout.sms if scout.host_only else None, must=must
-            ):
+            ran = affordable and run(dims)
+            if must and affordable and not ran:  # few bytes can be much work, as when each head is padded to a tile
+                ran = (smaller := shrink(ladder.rungs[0])) != dims and run(smaller)
+            if ran:
                 self._settled |= shared
                 if unrun := shared - inspection.shared_sites:
                     inspection.note(f"not run: {self._lines(unrun)}, which {ladder.name} reaches on inputs of zero")
@@ -238,7 +242,7 @@ class Branches:
         """Whether it ran. A kernel may count on what holds for its listed shapes, so a failure must survive growth."""
         inspection, ranks, failures = self._inspection, ladder.ranks, []
         probe, left = inspection.probe_seconds, self._limit - inspection.work
-        seconds = max(left, probe * _SPARE_RUN) if must else min(left, probe * _SPARE_RUN)
+        seconds = max(self._allowance, probe * _SPARE_RUN) if must else min(left, probe * _SPARE_RUN)
         how = wire.Mode(max(seconds, 1) * 1e9)
         for sizes in self._growing(ladder, dims):
             shape, known = self._setup.shape_of(sizes), len(inspection.shared_sites)
@@ -305,7 +309,10 @@ class Branches:
         self._scouted[key] = reached if stepped else None
         return self._scouted[key]
 
-    def _shrink(self, ladder: Ladder, scout: Scout, wanted: Callable[[Reached], bool], seconds: float) -> Dims:
+    def _shrink(
+        self, ladder: Ladder, scout: Scout, wanted: Callable[[Reached], bool], seconds: float, least: Dims | None = None
+    ) -> Dims:
+        """No further than the miniature, or than `least`."""
         limit = self._inspection.work + seconds
 
         def reaches(dims: Dims) -> bool:
@@ -321,7 +328,7 @@ class Branches:
                 dims = rung
                 break
         for dim in sorted(dims, key=lambda dim: -dims[dim] / max(miniature[dim], 1)):
-            sizes = sorted({rung[dim] for rung in ladder.rungs if miniature[dim] <= rung[dim] <= dims[dim]})
+            sizes = sorted({rung[dim] for rung in ladder.rungs if (least or miniature)[dim] <= rung[dim] <= dims[dim]})
             low, high = 0, len(sizes) - 1
             while (
                 low < high and self._inspection.work < limit

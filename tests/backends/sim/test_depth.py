@@ -45,8 +45,8 @@ def test_a_case_with_default_settings(simulator, name, words):
     expect(judge_of(name.split("/")[0]).judge((CASES / f"{name}.cu").read_text(), "full"), words)
 
 
-def judge(simulator, source, n=200, **fields):
-    job = simulator.job(n=n, sim=BRIEF, **fields)
+def judge(simulator, source, n=200, seconds=60, **fields):
+    job = simulator.job(n=n, sim=BRIEF | {"seconds": seconds}, **fields)
     with Cascade(job.model_copy(update={"workload": job.workload.model_copy(update={"ranks": (2,)})})) as cascade:
         assert cascade.judge(source, "quick").ok
         return cascade.judge(source, "full")
@@ -173,6 +173,15 @@ def test_a_branch_that_no_affordable_shape_takes_cannot_be_timed(simulator, shap
     verdict = judge(simulator, simulator.blank(device=f"if (s.n >> 24) {RACE}"), listed={shape: 1 << 24})
     assert verdict.status == status
     assert f"line 7, which the shape {shape} reaches" in verdict.message + "".join(verdict.checks)
+
+
+def test_a_branch_runs_below_the_miniature_if_that_is_too_much_work(simulator):
+    work = "for (int64_t k = 0; !threadIdx.x && k < 1L * s.n * s.n / 16; ++k) tile[0] += s.x.as<float>()[k % s.n];"
+    device = f"if (gridDim.x == 1) {work} else if (s.n >> 11) atomicAdd(s.flags.as<int>() + 99, 1);"
+    source = simulator.blank(device, host="extra<<<1, 32, 0, ctx.stream>>>(s);")
+    verdict = judge(simulator, source, listed={"default": 1 << 18}, seconds=3)
+    expect(verdict, None)
+    assert re.search(r"branches of default ran on the simulator, at n=\d{4}\b", str(verdict.checks))
 
 
 def test_an_ordinary_baseline_runs_with_more_sms(simulator):
