@@ -7,6 +7,7 @@ resumed, so with `--llm dir:PATH` repeat the command after each round of replies
 """
 
 import argparse
+import itertools
 import shutil
 import statistics
 from pathlib import Path
@@ -115,9 +116,20 @@ def run(arm: str, seed: int, arguments: argparse.Namespace, on_progress: OnProgr
     return cuco_ray.resume(out, config=config, address=arguments.address, on_progress=on_progress)
 
 
+def by_round(out: str | Path) -> list[float]:
+    """The best that the search had timed after each `llm.batch` of the model's candidates."""
+    with folder.read(out) as earlier:
+        trials = sorted(earlier.trials(), key=lambda trial: trial.candidate.id)
+        batch = earlier.stored_config()["llm"]["batch"]
+    best = itertools.accumulate((trial.verdict.score or 0 for trial in trials), max)
+    replies = [score for trial, score in zip(trials, best, strict=True) if trial.candidate.origin == "llm"]
+    return replies[batch - 1 :: batch]
+
+
 def row(arm: str, results: list[Result]) -> str:
     speedups = [result.best.speedup for result in results]
     judged = sum(result.candidates for result in results)
+    rounds = zip(*(by_round(result.out) for result in results), strict=False)
     cells = (
         arm,
         f"{statistics.median(speedups):.3f}",
@@ -126,6 +138,7 @@ def row(arm: str, results: list[Result]) -> str:
         f"{statistics.mean(written(result.out) for result in results):.0f}",
         f"{sum(result.accepted for result in results) / judged:.0%}",
         f"{statistics.mean(result.usage.prompt_tokens + result.usage.reply_tokens for result in results):,.0f}",
+        ", ".join(f"{statistics.median(scores):.2f}" for scores in rounds),
     )
     return f"| {' | '.join(cells)} |"
 
@@ -142,7 +155,7 @@ def main() -> None:
     source = " ".join(filter(None, (arguments.llm, arguments.model))) or "none"
     print(f"{every[0].workload}, {every[0].topology}, {every[0].timing}. Replies: {source}.")
     print(f"Runs of each arm: {arguments.seeds}.\n")
-    print("| arm | median speed-up | range | candidates | replies | accepted | tokens |\n|---|---|---|---|---|---|---|")
+    print("| arm | median speed-up | range | candidates | replies | accepted | tokens | by round |\n|" + "---|" * 8)
     print("\n".join(row(arm, arm_results) for arm, arm_results in results.items()))
     if waiting := sum(result.ended == "mailbox" for result in every):
         print(f"\nNot final: {waiting} runs wait for replies. Answer their prompts and repeat the command.")

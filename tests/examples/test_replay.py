@@ -1,6 +1,6 @@
-"""The recorded search. It is also a run folder of format 1, which every release must open whole.
+"""The recorded searches. They are also run folders of formats 1 and 2, which every release must open whole.
 
-tests/actors resumes it, and tests/export exports it.
+tests/actors resumes the first, and tests/export exports it.
 """
 
 import json
@@ -13,19 +13,18 @@ import cuco_ray
 from cuco_ray.store import folder
 from tests.examples.test_user_examples import EXAMPLES, run
 
-EXAMPLE = EXAMPLES / "replay"
-
 
 def written(out):
     with folder.read(out) as journal:
         return [trial for trial in journal.trials() if trial.candidate.origin == "llm"]
 
 
-def test_a_run_of_format_1_opens_whole(tmp_path):
-    out = shutil.copytree(EXAMPLE / "run", tmp_path / "run")
+@pytest.mark.parametrize(("name", "replies"), [("replay", 24), ("replay_pytorch", 6)])
+def test_a_recorded_run_opens_whole(tmp_path, name, replies):
+    out = shutil.copytree(EXAMPLES / name / "run", tmp_path / "run")
     summary = json.loads((out / "summary.json").read_text())
     progress = cuco_ray.status(out)
-    assert (progress.phase, progress.candidates, progress.usage.replies) == ("done", summary["candidates"], 24)
+    assert (progress.phase, progress.candidates, progress.usage.replies) == ("done", summary["candidates"], replies)
     best = next(trial for trial in written(out) if trial.candidate.id == summary["best"]["id"])
     assert (best.candidate.source, best.final.speedup) == ((out / "best.cu").read_text(), summary["best"]["speedup"])
 
@@ -36,11 +35,13 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
 @pytest.mark.ray
 @pytest.mark.timeout(900)
 @pytest.mark.sweep
-def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path):
-    shutil.copytree(EXAMPLE, tmp_path / "examples" / "replay")
-    command = re.search(r"(?s)```sh\n(.*?)\n```", (EXAMPLE / "README.md").read_text())[1]
+@pytest.mark.parametrize(("name", "out"), [("replay", "runs/replay"), ("replay_pytorch", "runs/mamba")])
+def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path, name, out):
+    example = shutil.copytree(EXAMPLES / name, tmp_path / "examples" / name)
+    (tmp_path / "benchmarks").symlink_to(EXAMPLES.parent / "benchmarks")
+    command = re.search(r"(?s)```sh\n(.*?)\n```", (example / "README.md").read_text())[1]
     assert run("sh", "-ec", command, cwd=tmp_path)[0] == 0
 
-    recorded, again = written(tmp_path / "examples/replay/run"), written(tmp_path / "runs/replay")
+    recorded, again = written(example / "run"), written(tmp_path / out)
     assert sorted(trial.candidate.source for trial in again) == sorted(trial.candidate.source for trial in recorded)
     assert [trial.verdict.message for trial in again if not trial.verdict.ok] == []

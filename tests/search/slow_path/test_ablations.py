@@ -20,7 +20,7 @@ def test_every_arm_is_a_valid_config():
 @pytest.mark.ray
 @pytest.mark.sweep
 def test_the_benchmark_goes_on_after_a_round_of_the_mailbox(tmp_path, monkeypatch, capsys):
-    (tmp_path / "config.yaml").write_text("search: {fast_path: false, islands: 1}")
+    (tmp_path / "config.yaml").write_text("{search: {fast_path: false, islands: 1}, llm: {batch: 3}}")
     flags = {"llm": f"dir:{tmp_path}/mail", "out": tmp_path, "config": tmp_path / "config.yaml", "backend": "sim"}
     flags |= {"arms": "best-of-n", "seeds": 1, "replies": 3}
     monkeypatch.setattr(sys, "argv", ["", str(standin.WORKLOAD), *(f"--{name}={v}" for name, v in flags.items())])
@@ -33,9 +33,7 @@ def test_the_benchmark_goes_on_after_a_round_of_the_mailbox(tmp_path, monkeypatc
         answer(prompts)
         script["main"]()
     with folder.read(tmp_path / "best-of-n-0") as run:
-        best = run.result().best.speedup
-    assert (
-        capsys.readouterr()
-        .out.splitlines()[-1]
-        .startswith(f"| best-of-n | {best:.3f} | {best:.3f} to {best:.3f} | 4 | 3 |")
-    )
+        best, searched = run.result().best.speedup, max(trial.verdict.score or 0 for trial in run.trials())
+    line = capsys.readouterr().out.splitlines()[-1]
+    assert line.startswith(f"| best-of-n | {best:.3f} | {best:.3f} to {best:.3f} | 4 | 3 |")
+    assert line.endswith(f"| {searched:.2f} |")
