@@ -202,9 +202,13 @@ class Branches:
             dims = shrink()
             budget = _SPARE_RUN / 2 if timed and wanted == shared else scout.budget
             affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims, budget)
-            ran = affordable and run(dims)
+            before, ran = inspection.work, affordable and run(dims)
             if must and affordable and not ran:  # few bytes can be much work, as when each head is padded to a tile
-                ran = (smaller := shrink(ladder.rungs[0])) != dims and run(smaller)
+                smaller = shrink(ladder.rungs[0])
+                if ran := smaller != dims and run(smaller):
+                    too_dear, instead = map(self._setup.shape_of, (dims, smaller))
+                    inspection.note(f"{too_dear} is too much work for the simulator, so {instead} ran in its place")
+            self._limit += (inspection.work - before) * must  # or it would crowd out the optional checks
             if ran:
                 self._settled |= shared
                 if unrun := shared - inspection.shared_sites:

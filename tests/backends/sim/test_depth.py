@@ -181,7 +181,7 @@ def test_a_branch_runs_below_the_miniature_if_that_is_too_much_work(simulator):
     source = simulator.blank(device, host="extra<<<1, 32, 0, ctx.stream>>>(s);")
     verdict = judge(simulator, source, listed={"default": 1 << 18}, seconds=3)
     expect(verdict, None)
-    assert re.search(r"branches of default ran on the simulator, at n=\d{4}\b", str(verdict.checks))
+    assert re.search(r"too much work for the simulator, so n=\d{4} ran", str(verdict.checks))
 
 
 def test_an_ordinary_baseline_runs_with_more_sms(simulator):
