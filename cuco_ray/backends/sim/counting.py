@@ -4,6 +4,7 @@ A shape that is too large to run is counted one dimension at a time. The miniatu
 are multiplied. That is exact for traffic that is a product of the sizes, and it sees what a tiling reads again.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -156,7 +157,8 @@ class _Counter:
         for dim in (dim for dim in top if top[dim] > self._dims[dim]):
             factor = self._growth(dim, base, thorough=bool(baseline and self._may_surprise(dim, baseline)))
             if baseline and factor[0] < baseline._factors.get(dim, [1])[0] / 2:  # padding is flat until a tile is full
-                factor = self._growth(dim, base, thorough=True)
+                with contextlib.suppress(_Uncounted):
+                    factor = self._growth(dim, base, thorough=True)
             self._factors[dim] = factor
         totals = math.prod(self._factors.values(), start=base)
         if report := self._run(self._dims, self.setup.home.sms):  # as when every block reads the same data
