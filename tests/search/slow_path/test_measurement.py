@@ -54,7 +54,7 @@ def test_prompts_carry_the_measurement_and_exploiting_aims_at_the_diagnoses_in_t
 def test_a_setting_without_the_full_check_has_the_diagnoses_of_its_twin(tmp_path):
     first, *_ = prompts(runs.begin(tmp_path), 1.0, tuned=1.501)
     assert "The file to change: candidate 2" in first
-    assert "at other knob values" in first and "this diagnosis: A." in first
+    assert "taken at another setting" in first and "this diagnosis: A." in first
 
 
 def test_islands_share_out_a_parents_diagnoses_within_a_round(tmp_path):
