@@ -193,22 +193,16 @@ class Branches:
         self._settled |= reached.blocks
         repeats = self._repeats(shared)
         shared, blocks = shared - repeats, blocks | repeats
+        sms = scout.sms if scout.host_only else None
         # The kernel's own code that synchronises or touches a peer must run. The rest runs if that is cheap.
         for wanted in filter(None, dict.fromkeys([shared | blocks, shared])):
-            must = timed and wanted == shared and self._has_own(shared)
-            seconds = math.inf if must else _BUDGET * inspection.probe_seconds
-            shrink = partial(self._shrink, ladder, scout, partial(Reached.has, sites=wanted), seconds)
-            run = partial(self._run, ladder, timed=timed, sms=scout.sms if scout.host_only else None, must=must)
-            dims = shrink()
-            budget = _SPARE_RUN / 2 if timed and wanted == shared else scout.budget
-            affordable = ladder.bytes(dims) <= MAX_BYTES_PER_RANK if must else self._is_cheap(ladder, dims, budget)
-            before, ran = inspection.work, affordable and run(dims)
-            if must and affordable and not ran:  # few bytes can be much work, as when each head is padded to a tile
-                smaller = shrink(ladder.rungs[0])
-                if ran := smaller != dims and run(smaller):
-                    too_dear, instead = map(self._setup.shape_of, (dims, smaller))
-                    inspection.note(f"{too_dear} is too much work for the simulator, so {instead} ran in its place")
-            self._limit += (inspection.work - before) * must  # or it would crowd out the optional checks
+            reaches = partial(Reached.has, sites=wanted)
+            if timed and wanted == shared and self._has_own(shared):
+                ran = self._run_required(ladder, scout, reaches, sms)
+            else:
+                dims = self._shrink(ladder, scout, reaches, _BUDGET * inspection.probe_seconds)
+                budget = _SPARE_RUN / 2 if timed and wanted == shared else scout.budget
+                ran = self._is_cheap(ladder, dims, budget) and self._run(ladder, dims, timed=timed, sms=sms)
             if ran:
                 self._settled |= shared
                 if unrun := shared - inspection.shared_sites:
@@ -223,6 +217,22 @@ class Branches:
                 )
             inspection.note(f"too dear to run on the simulator: {what}")
         return True
+
+    def _run_required(self, ladder: Ladder, scout: Scout, reaches: Callable[[Reached], bool], sms: int | None) -> bool:
+        """Whether it ran. Its work is not counted against the optional checks, which it would crowd out."""
+        inspection, dims = self._inspection, self._shrink(ladder, scout, reaches, math.inf)
+        if ladder.bytes(dims) > MAX_BYTES_PER_RANK:
+            return False
+        before = inspection.work
+        ran = self._run(ladder, dims, timed=True, sms=sms, must=True)
+        if not ran:  # few bytes can be much work, as when each head is padded to a tile
+            smaller = self._shrink(ladder, scout, reaches, math.inf, least=ladder.rungs[0])
+            ran = smaller != dims and self._run(ladder, smaller, timed=True, sms=sms, must=True)
+            if ran:
+                too_dear, instead = map(self._setup.shape_of, (dims, smaller))
+                inspection.note(f"{too_dear} is too much work for the simulator, so {instead} ran in its place")
+        self._limit += inspection.work - before
+        return ran
 
     def _repeats(self, sites: frozenset[int]) -> set[int]:
         """Those in a part's own function whose lines have run in another instance of it, as for another tile width."""
