@@ -125,14 +125,17 @@ class Breeder:
         inspirations = [*others[:1], *rng.sample(elites, len(elites))][:shown]
         steer = self._untried(rng) if operator.steered and rng.random() < phase.novelty else None
         # Exploiting aims at the first diagnosis. Prompts that are out at once take the others, or an angle.
-        profile, busy = self._experience.profile_of(parent), sum(plan.parent == parent.id for plan in in_flight)
+        experience, measured = self._experience, self._settings.diagnoses
+        profile = experience.profile_of(parent) if measured else None
+        busy = sum(plan.parent == parent.id for plan in in_flight)
         if self._served.batch:  # islands write a round together, often on one parent. Its own island goes first
             islands = self._settings.islands
             busy = busy * islands + (self._island - (parent.candidate.island or 0)) % islands
-        aims = profile.diagnoses if profile and self._settings.diagnoses and not (steer or mate) else ()
+        aims = profile.diagnoses if profile and not (steer or mate) else ()
         aim = aims[busy] if busy < len(aims) and not isinstance(phase, ExplorePhase) else None
-        experience, measured = self._experience, self._settings.diagnoses
-        return Brief(operator, parent, candidate_id, mate, tuple(inspirations), steer, experience, measured, aim)
+        return Brief(
+            operator, parent, candidate_id, mate, tuple(inspirations), steer, experience, measured, aim, profile
+        )
 
     def _untried(self, rng: Random) -> Cell | None:
         cells = [cell for cell in self._cells if cell not in self._experience.directives]

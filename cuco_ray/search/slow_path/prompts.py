@@ -8,7 +8,7 @@ from cuco_ray.model.blocks import BlockError
 from cuco_ray.model.hardware import Hardware
 from cuco_ray.model.job import Job
 from cuco_ray.model.links import aimed_at, memory_gb_per_s
-from cuco_ray.model.profile import Diagnosis
+from cuco_ray.model.profile import Diagnosis, Profile
 from cuco_ray.model.served import Served
 from cuco_ray.search import design_space
 from cuco_ray.search.blocks import marked, unmarked
@@ -35,8 +35,9 @@ class Brief:
     inspirations: tuple[Member, ...] = ()
     steer: Cell | None = None  # a directive that nobody has tried
     experience: Experience | None = None
-    measured: bool = False  # it shows the parent's profile and knob trials
+    measured: bool = False  # it shows the parent's bound, profile and knob trials
     aim: Diagnosis | None = None  # the flaw to remove
+    profile: Profile | None = None  # of the parent, or of another setting of it
 
 
 class Prompter:
@@ -69,15 +70,14 @@ class Prompter:
         others = [member for member in (brief.mate, *brief.inspirations) if member]
         experience, task = brief.experience, template(brief.operator.task)
         verdict = brief.parent.verdict
-        profile = experience.profile_of(brief.parent) if experience else verdict.profile
-        diagnoses = profile.diagnoses if profile and brief.measured else ()
+        diagnoses = brief.profile.diagnoses if brief.profile else ()
         # A compiler quotes its own lines, and what a program prints may be about any file.
         said = verdict.message[:_MESSAGE_CHARACTERS]
         numbered = [said] * (verdict.stage != "build" and not self._standalone) + [one.evidence for one in diagnoses]
         lines = listings.named(brief.parent.candidate.source, numbered)
         facts = {"brief": brief, "task": task, "source": source, "angle": angle, "lines": lines, "said": said}
         while True:
-            text = render("task.md.j2", others=others, experience=experience, profile=profile, **facts)
+            text = render("task.md.j2", others=others, experience=experience, **facts)
             if len(text) <= room:
                 return text
             if len(others) > bool(brief.mate):
