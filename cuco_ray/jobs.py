@@ -94,6 +94,7 @@ def resumed(run: Reader, config: Config, gpus: int | None, *, force: bool) -> Jo
     first = Job.model_validate(run.history("job")[0])
     job = run.job().model_copy(update={"backend": first.backend, "shapes": first.shapes})
     now = {"nccl_env": config.cluster.nccl_env, "sandbox": config.sandbox, "parts": job.parts or parts.installed()}
+    now["sim"] = job.sim.model_copy(update={"seconds": config.sim.seconds})
     if backends.of(job).uses_gpus and gpus == 0:
         if not force and run.job().backend == job.backend:
             raise InputError(
@@ -108,8 +109,12 @@ def resumed_config(run: Reader, source: configs.Source, flags: dict[str, Any]) -
     """The journal holds no secrets. They come from `source` and `flags`, or from the files that first gave them."""
     before = Config.model_validate(run.stored_config())
     settings = configs.load(source, flags, base=before)
-    if (settings.judge, settings.sim) != (before.judge, before.sim):
-        raise InputError("The `judge` and `sim` sections cannot change during a run. Start a new run for that.")
+    with_more_time = before.sim.model_copy(update={"seconds": max(before.sim.seconds, settings.sim.seconds)})
+    if (settings.judge, settings.sim) != (before.judge, with_more_time):
+        raise InputError(
+            "The `judge` and `sim` sections cannot change during a run, except that sim.seconds may rise. "
+            "Start a new run for that."
+        )
     values = settings.model_dump(mode="json")
     for file in reversed(run.history("config_file")):
         if secrets.missing(values):

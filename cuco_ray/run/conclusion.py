@@ -31,6 +31,11 @@ def conclude(run: Journal, choice: Choice, ended: Ending, config: Config, elapse
         notes.append(f"The winner's traffic was not counted, so its speed-up may not hold on {link}.")
     if unjudged := len(run.unjudged()):
         notes.append(f"The machine failed {wording.count(unjudged, 'candidate')}, which a resume judges again.")
+    if unchecked := len(run.unchecked()):
+        notes.append(
+            f"The simulator could not check {wording.count(unchecked, 'candidate')}, which therefore cannot win. "
+            f"A resume with sim.seconds above {job.sim.seconds:g} tries again."
+        )
     return Result(
         workload=job.workload.name,
         backend=job.backend,

@@ -86,11 +86,14 @@ class Run:
         islands = [pool.island(index, self.journal) for index in range(self._config.search.islands)]
         starting = StartingPoints(self.ledger, self._judging)
         fresh = not self.journal.fact("started")
+        again = self.journal.unjudged()
+        if self.journal.job().sim.seconds < self.job.sim.seconds:
+            again += self.journal.unchecked()
         precompiling = [asyncio.create_task(starting.precompile())] if fresh else []
         try:
             await together(self._accept_hardware(pool), self._start_llm(pool.server()))
             self._judging.in_rounds = bool(self._served and self._served.batch)
-            await together(*map(self._judge_again, self.journal.unjudged()))
+            await together(*map(self._judge_again, again))
             llm = Recorded(self._source, self.ledger) if self._source else None
             start = functools.partial(starting.judge_all, self._hardware, llm, self._served)
             if fresh:
@@ -148,7 +151,7 @@ class Run:
         self.ledger.say(f"The hardware has changed: {changes}. Earlier times only guide the search.")
 
     async def _judge_again(self, trial: Trial) -> None:
-        """It may be paid for, and the machine's trouble over."""
+        """It may be paid for, and what kept it from a verdict over."""
         verdict = await self._judging.try_to_judge(trial.candidate.source)
         if not verdict.retry:
             self.journal.add_trial(trial.candidate, verdict, self.ledger.elapsed, fingerprint(trial.candidate.source))

@@ -23,6 +23,7 @@ from cuco_ray.store.files import writing
 SCHEMA = Path(__file__).with_name("schema.sql")
 
 _UNJUDGED = "status = 'error' AND json_extract(verdict, '$.retry')"
+_UNCHECKED = "status = 'error' AND json_extract(verdict, '$.cause') IN ('budget', 'unchecked')"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,11 +125,12 @@ class Journal(reader.Reader):
         *,
         deeper: bool = False,
     ) -> None:
-        """A candidate has one row. It is replaced only if the machine had failed it, or by that of a deeper check."""
+        """A candidate has one row. It is replaced only if it could not be judged, or by that of a deeper check."""
         if verdict.status == "error":  # it may quote a server. Its code may be proposed again
             verdict, fingerprint = verdict.model_copy(update={"message": self._scrubbed(verdict.message)}), None
         with self.transaction():
-            query = f"SELECT 1 FROM trials WHERE id = ? AND ({_UNJUDGED} OR ? AND status = 'ok' AND depth = 'quick')"
+            replaceable = f"{_UNJUDGED} OR {_UNCHECKED} OR ? AND status = 'ok' AND depth = 'quick'"
+            query = f"SELECT 1 FROM trials WHERE id = ? AND ({replaceable})"
             passing = self.db.execute(query, (candidate.id, deeper)).fetchone()
             self.insert(
                 "trials",
@@ -146,7 +148,14 @@ class Journal(reader.Reader):
 
     def unjudged(self) -> list[Trial]:
         """The candidates whose verdict is only the machine's trouble."""
-        ids = self.db.execute(f"SELECT id FROM trials WHERE {_UNJUDGED} ORDER BY seq").fetchall()
+        return self._trials_where(_UNJUDGED)
+
+    def unchecked(self) -> list[Trial]:
+        """The candidates that the simulator gave up on."""
+        return self._trials_where(_UNCHECKED)
+
+    def _trials_where(self, condition: str) -> list[Trial]:
+        ids = self.db.execute(f"SELECT id FROM trials WHERE {condition} ORDER BY seq").fetchall()
         return [trial for (number,) in ids if (trial := self.trial(number))]
 
     def add_final(self, candidate: int, verdict: Verdict) -> None:

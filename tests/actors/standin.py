@@ -33,6 +33,7 @@ class StandIn:
     bad_baseline: bool = False
     racy: bool = False  # the simulator's part of the full check rejects all but the seeds
     cure: str = "no race"  # and the sources that have this text
+    sim_seconds: float = 0.0  # the work that it needs for them
     log: str | None = None  # a file that gets a line of JSON for each build and verdict
     groups: int = 1  # no evaluator is ready before so many have logged their start
     full_disk: bool = False  # only the seeds can be built
@@ -71,7 +72,10 @@ class StandIn:
         return Build(source, hardware.arch.encode())
 
     def confirm(self, job, hardware, source, verdict):
-        racy = self.racy and source not in job.workload.seeds.values() and self.cure not in source
+        new = source not in job.workload.seeds.values()
+        if new and job.sim.seconds < self.sim_seconds:
+            return Verdict.error("simulate", "budget", "too much work")
+        racy = self.racy and new and self.cure not in source
         race = Verdict.rejected("simulate", "race", "late in the run")
         return race.model_copy(update={"source_hash": verdict.source_hash}) if racy else verdict
 

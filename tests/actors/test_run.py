@@ -236,6 +236,22 @@ def test_candidates_that_the_machine_failed_are_judged_on_resume(tmp_path):
     assert [trial.verdict.status for trial in trials(out)] == ["ok"] * 4
 
 
+def test_a_kernel_that_was_too_dear_to_check_wins_once_a_resume_allows_more_work(tmp_path):
+    dear = StandIn(sim_seconds=100, hardware={"timing": "measured"})
+    before = optimize(tmp_path, dear, candidates=12, backend="cuda")
+    unchecked = {trial.candidate.id for trial in trials(tmp_path) if trial.verdict.cause == "budget"}
+    assert any("sim.seconds above 60" in note for note in before.notes)
+    for refused in ({"seconds": 30}, {"seconds": 100, "seed": 1}):
+        with pytest.raises(InputError, match="cannot change"):
+            resume(tmp_path, dear, config={"sim": refused})
+
+    after = resume(tmp_path, dear, config={"sim": {"seconds": 100}})
+    assert after.best.id in unchecked
+    assert after.best.speedup > before.best.speedup
+    assert after.candidates == 12
+    assert not any("sim.seconds" in note for note in after.notes)
+
+
 def test_a_run_whose_folder_is_moved_stops_and_says_where_it_is(tmp_path):
     def move(progress):
         if progress.candidates > 2 and (tmp_path / "here").exists():
