@@ -43,7 +43,7 @@ _STANDARD_HEADERS = """
 # A file of the runtime is compiled on its own, but for these. In the first, the hooks inline what they call.
 _JOINT_UNITS = (
     "barriers clock memory ordering races scheduler",
-    "async bulk_copies mbarriers tensor_maps",
+    "async bulk_copies mbarriers proxies tensor_maps",
     "accesses arithmetic clusters forms shared warps",
     "blas matrices tensor_cores",
     "path timeline traffic",

@@ -44,6 +44,16 @@ def test_a_missing_wait_or_fence_is_found(simulator, path, line, cause, says):
     assert re.search(says, verdict.message), verdict.message
 
 
+@pytest.mark.parametrize(("loader_waits", "cause"), [("WAIT; FENCE;", ""), ("FENCE; WAIT;", "race"), ("WAIT;", "race")])
+def test_a_stage_that_was_read_is_loaded_again_only_after_a_proxy_fence(simulator, loader_waits, cause):
+    fence, wait = 'PTX("fence.proxy.async.shared::cta")', "wait(empty[stage], parity ^ 1)"
+    source = simulator.edited(simulator.read("ptx/bulk_ring.cu"), "arrive(empty[stage]);", "")
+    source = simulator.edited(source, f"{fence};", f"arrive(empty[stage]); {fence};")  # too late for the loader
+    source = simulator.edited(source, f"{wait};", loader_waits.replace("WAIT", wait).replace("FENCE", fence))
+    verdict = simulator.judge(source, n=N)
+    assert (verdict.cause, "a bulk load overwrites" in verdict.message) == (cause, bool(cause)), verdict.message
+
+
 def test_a_try_wait_needs_its_loop(simulator):
     once = 'PTX("mbarrier.try_wait.parity.shared.b64 _, [%0], %1", "r"(shared(full + stage)), "r"(parity));'
     source = simulator.edited(simulator.read("ptx/bulk_ring.cu"), "wait(full[stage], parity);", once)

@@ -1,6 +1,4 @@
-// Carries out asynchronous operations, and checks the proxy fences before them. Also cp.async.
-#include <unordered_set>
-
+// Carries out asynchronous operations. Also cp.async.
 #include "async.h"
 #include "trace.h"
 
@@ -12,21 +10,11 @@ constexpr char kCopyCure[] =
     "after that wait and, in other threads, a barrier after it; and put a barrier between earlier uses and its issue.";
 constexpr Engine kCachedCopy{"cp.async", kCopyCure, kRead}, kUncachedCopy{"cp.async", kCopyCure, kUncached};
 
-struct ProxyFences {
-  Tick shared = 0, global = 0;  // the latest
-};
-std::unordered_map<Key, ProxyFences> proxy_fences;  // by block
-std::unordered_set<Site> bulk_stores;
-
-void forget_old_fences() {
-  static Tick since;
-  if (std::exchange(since, horizon) != horizon) proxy_fences.clear();
-}
-
 // `accesses` are checked as the operation's own, in the block of `place`, and remembered as the owner's.
 template <class Accesses> void as_engine(const Async& operation, Key place, Key owner, Accesses accesses) {
   static Actor engine;
   confirm_races();
+  note_engine(operation.site);
   engine.rank = self->rank, engine.step = self->step, engine.time = self->time;
   engine.key = (place & kBlock) | kAsyncWarp | 255;
   engine.clock = operation.clock, engine.floor = operation.floor, engine.site = operation.site;
@@ -85,6 +73,16 @@ void write_targets(const Async& operation, Key owner) {
   });
 }
 
+void start_copy(const Engine& engine, char* to, const void* from, size_t bytes, size_t zeros) {
+  const auto copy = std::make_shared<Async>(Async{engine});
+  copy->from = {{static_cast<char*>(const_cast<void*>(from)), bytes - zeros}, {nullptr, zeros}};
+  copy->to = {{to, bytes}};
+  schedule_copy(*copy);
+  made(self->async).copies.add(copy);
+}
+
+}  // namespace
+
 bool is_shared(const void* address) {
   const Allocation* memory = allocation_at(address);
   return memory && memory->space == Space::shared;
@@ -95,16 +93,6 @@ const char* first_data(const std::vector<Range>& ranges) {
     if (range.data) return range.data;
   return nullptr;
 }
-
-void start_copy(const Engine& engine, char* to, const void* from, size_t bytes, size_t zeros) {
-  const auto copy = std::make_shared<Async>(Async{engine});
-  copy->from = {{static_cast<char*>(const_cast<void*>(from)), bytes - zeros}, {nullptr, zeros}};
-  copy->to = {{to, bytes}};
-  schedule_copy(*copy);
-  made(self->async).copies.add(copy);
-}
-
-}  // namespace
 
 void schedule_copy(Async& copy) {
   size_t bytes = 0;
@@ -133,40 +121,12 @@ void schedule_copy(Async& copy) {
   self->trail += size_t(first_target);
 }
 
-// Bulk copies and wgmma go around the path of ordinary accesses. They see what a running kernel has stored only after
-// a proxy fence. Any such fence counts that the writer's or the reader's block has run since the store.
-void check_proxy(const Async& operation) {
-  forget_old_fences();
-  const bool shared = is_shared(first_data(operation.from));
-  const auto fenced = [&](Key agent, Tick write) {
-    const auto found = proxy_fences.find(agent & kBlock);
-    return found != proxy_fences.end() && (shared ? found->second.shared : found->second.global) > write;
-  };
-  const char* at;
-  const std::function<void(Key, Tick, Site)> check = [&](Key writer, Tick write, Site site) {
-    const bool ordinary = writer & ~kBlock && !is_async(writer) && !bulk_stores.count(site);
-    if (!ordinary || fenced(self->key, write) || fenced(writer, write)) return;
-    const Known known = look_up(operation.clock, writer);
-    const bool kernel_ended = known.settled > write || (same(kStream, writer, self->key) && write < operation.floor);
-    if (kernel_ended || known.ran <= write) return;  // the second is a plain race
-    report.in_one_block = same(kBlock, writer, self->key);
-    fail("race",
-         "%s reads %s, which an ordinary store has written (%s, at @%x@), with no proxy fence between them. Add "
-         "fence.proxy.async%s after the stores, before the barrier or after the wait that follows them",
-         operation.engine.name, describe(at).c_str(), describe(writer).c_str(), site,
-         shared ? ".shared::cta" : ".global");
-  };
-  Tick seen = 0;
-  for (const Range& range : operation.from)
-    if ((at = range.data)) each_last_write(range.data, range.bytes, seen, check);
-}
-
 void carry_out(Async& operation, Key owner) {
   if (operation.landed.key) return;
   read_sources(operation, owner);
   if (!operation.to.empty()) write_targets(operation, owner);
   if (const char* target = first_data(operation.to); target && !is_shared(target)) {
-    bulk_stores.insert(operation.site);
+    note_bulk_store(operation.site);
     self->last_write = self->last_plain_write = now;
     tick();
     progress();
@@ -257,15 +217,4 @@ void cuco_sim::ptx::wait(Call call) {
   Batches& batches = form.has("bulk") ? thread.bulk_copies : thread.copies;
   batches.committed += !call.count;
   batches.wait(call.values[0], form.has("read"));
-}
-
-void cuco_sim::ptx::proxy_fence(Call call) {
-  ENTER();
-  const Form& form = form_of(call);
-  forget_old_fences();
-  cover(self->site, kSharedSiteRan);
-  ProxyFences& fences = proxy_fences[self->block->key];
-  tick();
-  if (!form.to_global) fences.shared = now;
-  if (!form.shared) fences.global = now;
 }

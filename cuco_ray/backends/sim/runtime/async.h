@@ -87,11 +87,18 @@ inline uint32_t swizzled(uint32_t address, uint32_t row_bytes) {
 }
 
 // async.cpp
+bool is_shared(const void* address);
+const char* first_data(const std::vector<Range>& ranges);
 void schedule_copy(Async& copy);
-void check_proxy(const Async& operation);
 void carry_out(Async& operation, Key owner);
 void end_thread_async();
 void end_block_async();
+
+// proxies.cpp. An operation's accesses count as its waiter's, so only their sites tell them from ordinary ones.
+void note_engine(Site site);
+void note_bulk_store(Site site);
+void check_sources(const Async& operation);
+void check_target(const Async& load);
 
 // mbarriers.cpp
 void complete_on(const Shared& barrier, AsyncPtr copy);

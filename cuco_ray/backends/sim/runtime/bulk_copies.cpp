@@ -33,11 +33,12 @@ AsyncPtr bulk_store(const Form& form, const Kind* kind) {
 }
 
 void issue_load(const Form& form, const Async& load, Shared to, Shared barrier, unsigned blocks) {
-  check_proxy(load);
+  check_sources(load);
   Async scheduled = load;
   schedule_copy(scheduled);
   if (!form.has("multicast::cluster")) {
     if (to.block != barrier.block) fail("crash", "%s needs its target and its mbarrier in one block", form.opcode);
+    check_target(load);
     return complete_on(barrier, std::make_shared<Async>(std::move(scheduled)));
   }
   for (blocks &= 0xFFFF; blocks; blocks &= blocks - 1) {
@@ -45,13 +46,14 @@ void issue_load(const Form& form, const Async& load, Shared to, Shared barrier, 
     const auto copy = std::make_shared<Async>(scheduled);
     copy->target = block.key, scheduled.echo = true;
     if (copy->to[0].data) copy->to[0].data = in_block(block, to);
+    check_target(*copy);
     complete_on({&block, in_block(block, barrier), barrier.offset}, copy);
   }
 }
 
 void issue_store(AsyncPtr store) {
   cover(self->site, kSharedSiteRan);
-  check_proxy(*store);
+  check_sources(*store);
   schedule_copy(*store);
   made(self->async).bulk_copies.add(std::move(store));
 }

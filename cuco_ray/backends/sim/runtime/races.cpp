@@ -233,17 +233,18 @@ Tick unread_write(const void* at, size_t bytes) {
   return std::all_of(cells, cells + bytes / 4, unread) ? cells->write.tick : 0;
 }
 
-// Of the writes that may still matter. A run of cells that one access wrote counts once, from call to call by `seen`.
-void each_last_write(const void* address, size_t bytes, Tick& seen, const std::function<void(Key, Tick, Site)>& visit) {
+// Of the accesses that may still matter. A run of cells of one access counts once, from call to call by `seen`.
+void each_last(Last kind, const void* address, size_t bytes, Tick& seen, const AccessVisitor& visit) {
   const Allocation* memory = allocation_at(address);
   if (!memory || !memory->shadow[0]) return;
   const size_t begin = static_cast<const char*>(address) - memory->data, end = std::min(begin + bytes, memory->bytes);
-  const Cell* cells = memory->shadow[0];
+  const auto which = kind == Last::write ? &Cell::write : kind == Last::read ? &Cell::read : &Cell::far_read;
   for (size_t at = begin; at < end; at += 4) {
-    Stamp write = cells[at / 4].write;
-    for (int level = 1; level < 3 && write.site == kSplit; ++level) write = memory->shadow[level][at >> (2 - level)].write;
-    if (std::exchange(seen, write.tick) != write.tick && write.tick >= std::max(horizon, memory->born))
-      visit(owner(write), write.tick, write.site);
+    const Cell* cell = &memory->shadow[0][at / 4];
+    for (int level = 1; level < 3 && cell->write.site == kSplit; ++level) cell = &memory->shadow[level][at >> (2 - level)];
+    const Stamp stamp = cell->*which;
+    if (std::exchange(seen, stamp.tick) != stamp.tick && stamp.tick >= std::max(horizon, memory->born))
+      visit(owner(stamp), stamp.tick, stamp.site);
   }
   work += bytes / 4;
 }

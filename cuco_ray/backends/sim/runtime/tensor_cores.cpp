@@ -267,7 +267,7 @@ void multiply_shared(const std::vector<Actor*>& group) {
         .read(self->index / 32 % 4 * 16, 16, product.a[0], kDeepest, 1);
   Operand(form, rest[0], form.kind(2), turns && parts[0][count - 1], operation->from)
       .read(0, form.n, product.b[0], 1, kWidest);
-  check_proxy(*operation);
+  check_sources(*operation);
   product.multiply(form.n, form.k);
   const float sign = signs ? int32_t(rest[2]) * int32_t(rest[3]) : 1;
   for (int lane = 0; lane < 32; ++lane) {

@@ -333,8 +333,9 @@ std::string describe(const void* address);
 bool check_races(Allocation& memory, size_t offset, size_t bytes, int how, const char* data);
 void confirm_races();
 Tick unread_write(const void* at, size_t bytes);  // of the one write that covers them, if nobody has read them since
-void each_last_write(const void* address, size_t bytes, Tick& seen,
-                     const std::function<void(Key by, Tick, Site)>& visit);
+enum class Last { write, read, far_read };
+using AccessVisitor = std::function<void(Key, Tick, Site)>;
+void each_last(Last kind, const void* address, size_t bytes, Tick& seen, const AccessVisitor& visit);
 
 // ordering.cpp
 void fold(Actor& thread);

@@ -22,8 +22,8 @@ __global__ void push(Step s) {
       PTX("cp.async.bulk.wait_group.read 0");  // race: source is free after
       __syncwarp();
       for (int i = threadIdx.x; i < piece; i += 32) result[i] = 2 * stages[stage][i] + 1;
-      arrive(empty[stage]);
       PTX("fence.proxy.async.shared::cta");  // race: no proxy fence
+      arrive(empty[stage]);
       PTX("bar.sync 1, 32");
       for (int peer = 0; peer < s.ranks && threadIdx.x == 0; ++peer)
         PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2", "l"(s.on(peer, s.y) + s.rank * s.n + first),
