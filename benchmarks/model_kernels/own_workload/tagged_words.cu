@@ -1,4 +1,4 @@
-// Model-written, from a prompt of the search, and unedited.
+// Model-written, from a prompt of the search, and unedited but for the proxy fence before a refill.
 // Rings of bulk copies, and sums that travel with their round's number.
 #include <cuco_ray/kernel.cuh>
 
@@ -155,6 +155,7 @@ matvec_sum(const __grid_constant__ Channel channel, const __grid_constant__ Inbo
         if (lane == i - base) kept = sum;
         if constexpr (Bulk) {
           __syncwarp();  // every lane has used the stage
+          asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
           if (lane == 0 && i + stages < count) issue(i + stages);
         }
       }
