@@ -21,6 +21,7 @@ from cuco_ray.config import Config
 from cuco_ray.model.result import Result
 from cuco_ray.store import folder
 
+WHOLE = {"schedule": {"explore_fraction": 0.4}, "shipped_seeds": False}  # the paper's search, which each arm varies
 ARMS = {
     "full": {},
     "no-fast-path": {"fast_path": False},
@@ -81,7 +82,7 @@ def config_of(arm: str, seed: int, arguments: argparse.Namespace) -> Config:
         llm = {"url": (), "model": ()}
     elif (arguments.llm or "").startswith("dir:"):  # or runs with the same prompt would share its reply
         llm["url"] = f"{arguments.llm}/{arm}-{seed}"
-    search = {"candidates": arguments.candidates, "replies": arguments.replies, "seed": seed, "shipped_seeds": False}
+    search = WHOLE | {"candidates": arguments.candidates, "replies": arguments.replies, "seed": seed}
     return configs.load(arguments.config, {"search": search | ARMS[arm], "llm": llm}, workload=arguments.workload)
 
 

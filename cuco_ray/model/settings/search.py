@@ -36,7 +36,7 @@ class ExplorePhase(Phase):
 
 
 class Schedule(Record):
-    explore_fraction: float = Field(0.4, ge=0, le=1, description="share of the budget that explores; 0 only exploits")
+    explore_fraction: float = Field(0, ge=0, le=1, description="share of the budget that explores; 0 only exploits")
     explore: ExplorePhase = Field(ExplorePhase(), description="the first phase")
     exploit: Phase = Field(Phase(), description="the second phase")
 

@@ -13,7 +13,8 @@ SCRIPT = Path(__file__).parents[3] / "benchmarks" / "ablations.py"
 
 
 def test_every_arm_is_a_valid_config():
-    searches = [config.load({"search": arm}).search for arm in runpy.run_path(SCRIPT)["ARMS"].values()]
+    script = runpy.run_path(SCRIPT)
+    searches = [config.load({"search": script["WHOLE"] | arm}).search for arm in script["ARMS"].values()]
     assert len(set(searches)) == len(searches) - 1  # knobs-only differs from full in its source alone
 
 

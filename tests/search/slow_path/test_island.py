@@ -168,7 +168,8 @@ def test_the_directive_is_declared_through_a_schema_before_the_code():
 
 
 def test_exploration_is_steered_to_untried_directives_and_then_cools():
-    schedule = Schedule(explore={"novelty": 1, "temperatures": [0.9]}, exploit={"novelty": 0, "temperatures": [0.1]})
+    hot, cold = {"novelty": 1, "temperatures": [0.9]}, {"novelty": 0, "temperatures": [0.1]}
+    schedule = Schedule(explore_fraction=0.4, explore=hot, exploit=cold)
     world = World([PLAIN], by_gain, Scripted(), schedule=schedule, candidates=50).run()
     assert all(plan.temperature == (0.9 if plan.id < 20 else 0.1) for plan in world.plans)
     steered = {plan.id: found for plan in world.plans if (found := re.findall(r"Nobody has tried ([^.]*)", plan.task))}

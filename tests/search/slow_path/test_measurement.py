@@ -32,7 +32,8 @@ def profiled(speedup):
 
 
 def prompts(journal, progress, index=0, batch=None, tuned=1.2, **settings):
-    settings = SearchSettings(tuning_trials=0, schedule={"exploit": {"novelty": 0}}, **settings)
+    schedule = {"explore_fraction": 0.4, "exploit": {"novelty": 0}}
+    settings = SearchSettings(tuning_trials=0, schedule=schedule, **settings)
     served = SERVED.model_copy(update={"batch": batch})
     island = Island(index, journal.job(), journal.hardware(), settings, served)
     island.tell(Candidate(id=1, origin="seed", source=SOURCE.format(256)), profiled(1.5))
