@@ -28,7 +28,9 @@ template <class In> struct GemmProblemOf {
   const In* a;
   const In* b;
   int64_t m, n, k;
-  int64_t matrices = 1;  // b is so many matrices, one after the other, and each group of rows names its own
+  // b is so many matrices, one after the other, and each group of rows names its own. In the nt layout an edge
+  // tile also loads rows of the next ones, so `ready` must wait for those too.
+  int64_t matrices = 1;
   int shares = 1;        // the m rows are so many equal shares, usually one for each rank; no tile spans two
   int first_source = 0;
   const In* sources[max_sources] = {};  // where share first_source + i is, as a matrix of its own, if it is not in a
