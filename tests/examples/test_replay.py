@@ -19,7 +19,7 @@ def written(out):
         return [trial for trial in journal.trials() if trial.candidate.origin == "llm"]
 
 
-@pytest.mark.parametrize(("name", "replies"), [("replay", 24), ("replay_pytorch", 6)])
+@pytest.mark.parametrize(("name", "replies"), [("replay", 24), ("replay_pytorch", 15)])
 def test_a_recorded_run_opens_whole(tmp_path, name, replies):
     out = shutil.copytree(EXAMPLES / name / "run", tmp_path / "run")
     summary = json.loads((out / "summary.json").read_text())
@@ -42,6 +42,10 @@ def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path, name, out):
     command = re.search(r"(?s)```sh\n(.*?)\n```", (example / "README.md").read_text())[1]
     assert run("sh", "-ec", command, cwd=tmp_path)[0] == 0
 
-    recorded, again = written(example / "run"), written(tmp_path / out)
-    assert sorted(trial.candidate.source for trial in again) == sorted(trial.candidate.source for trial in recorded)
-    assert [trial.verdict.message for trial in again if not trial.verdict.ok] == []
+    recorded, again = (
+        {trial.candidate.source: trial.verdict for trial in written(one)} for one in (example / "run", tmp_path / out)
+    )
+    assert again.keys() == recorded.keys()
+    assert again[(example / "run/best.cu").read_text()].ok
+    for source, verdict in again.items():  # the full check may find more in one that had only the quick check
+        assert verdict.cause == recorded[source].cause or (recorded[source].depth, verdict.depth) == ("quick", "full")
