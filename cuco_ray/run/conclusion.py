@@ -34,7 +34,7 @@ def conclude(run: Journal, choice: Choice, ended: Ending, config: Config, elapse
     if unchecked := len(run.unchecked()):
         notes.append(
             f"The simulator could not check {wording.count(unchecked, 'candidate')}, which therefore cannot win. "
-            f"A resume with sim.seconds above {job.sim.seconds:g} tries again."
+            f"Where a verdict blames too much work, resume with sim.seconds above {job.sim.seconds:g}."
         )
     return Result(
         workload=job.workload.name,

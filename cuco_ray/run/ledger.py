@@ -57,7 +57,7 @@ class Ledger:
     def count(self, candidate: Candidate, verdict: Verdict, *, instead_of: Verdict | None = None) -> None:
         if instead_of:
             self._failed -= Counter([] if instead_of.ok else [instead_of.stage])
-            self._since_gain -= instead_of.ok and candidate.origin == self._tries  # it has been counted once
+            self._since_gain -= not instead_of.retry and candidate.origin == self._tries  # it has been counted once
         else:
             self.candidates += 1
             self.written += candidate.origin == "llm"

@@ -86,14 +86,11 @@ class Run:
         islands = [pool.island(index, self.journal) for index in range(self._config.search.islands)]
         starting = StartingPoints(self.ledger, self._judging)
         fresh = not self.journal.fact("started")
-        again = self.journal.unjudged()
-        if self.journal.job().sim.seconds < self.job.sim.seconds:
-            again += self.journal.unchecked()
         precompiling = [asyncio.create_task(starting.precompile())] if fresh else []
         try:
             await together(self._accept_hardware(pool), self._start_llm(pool.server()))
             self._judging.in_rounds = bool(self._served and self._served.batch)
-            await together(*map(self._judge_again, again))
+            await self._retry_failures()
             llm = Recorded(self._source, self.ledger) if self._source else None
             start = functools.partial(starting.judge_all, self._hardware, llm, self._served)
             if fresh:
@@ -149,6 +146,13 @@ class Run:
             )
         self.journal.add_move()
         self.ledger.say(f"The hardware has changed: {changes}. Earlier times only guide the search.")
+
+    async def _retry_failures(self) -> None:
+        await together(*map(self._judge_again, self.journal.unjudged()))
+        tried = self.journal.fact("retried_within") or self.journal.history("job")[0]["sim"]["seconds"]
+        if self.job.sim.seconds > tried:
+            await together(*map(self._judge_again, self.journal.unchecked()))
+            self.journal.add_facts(retried_within=self.job.sim.seconds)  # only now, or an interruption would skip some
 
     async def _judge_again(self, trial: Trial) -> None:
         """It may be paid for, and what kept it from a verdict over."""

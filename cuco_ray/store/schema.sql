@@ -1,7 +1,8 @@
 -- Rows are added in the order of `seq`, and never change. Only `progress` is overwritten, and a trial
 -- that the machine kept from being judged, or whose full check was put off, gives way to a later row with its id.
 
--- The last value of a name counts: job, source, arguments, seeds, config, hardware, started, moved_after, result.
+-- The last value of a name counts: job, source, arguments, seeds, config, hardware, started, moved_after,
+-- retried_within, result.
 -- Every value counts of config_file, written (digests of the output files) and recheck (an export's own verdict).
 CREATE TABLE facts (seq INTEGER PRIMARY KEY, name TEXT NOT NULL, value TEXT NOT NULL);
 
