@@ -35,8 +35,10 @@ def test_a_recorded_run_opens_whole(tmp_path, name, replies):
 @pytest.mark.ray
 @pytest.mark.timeout(900)
 @pytest.mark.sweep
-@pytest.mark.parametrize(("name", "out"), [("replay", "runs/replay"), ("replay_pytorch", "runs/mamba")])
-def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path, name, out):
+@pytest.mark.parametrize(
+    ("name", "out", "failures"), [("replay", "runs/replay", set()), ("replay_pytorch", "runs/mamba", {"race"})]
+)
+def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path, name, out, failures):
     example = shutil.copytree(EXAMPLES / name, tmp_path / "examples" / name)
     (tmp_path / "benchmarks").symlink_to(EXAMPLES.parent / "benchmarks")
     command = re.search(r"(?s)```sh\n(.*?)\n```", (example / "README.md").read_text())[1]
@@ -46,6 +48,8 @@ def test_the_replay_as_written_gives_the_recorded_kernels(tmp_path, name, out):
         {trial.candidate.source: trial.verdict for trial in written(one)} for one in (example / "run", tmp_path / out)
     )
     assert again.keys() == recorded.keys()
+    assert len(written(tmp_path / out)) == len(written(example / "run"))
+    assert {verdict.cause for verdict in again.values() if not verdict.ok} == failures
     assert again[(example / "run/best.cu").read_text()].ok
     for source, verdict in again.items():  # the full check may find more in one that had only the quick check
         assert verdict.cause == recorded[source].cause or (recorded[source].depth, verdict.depth) == ("quick", "full")
