@@ -64,7 +64,7 @@ def starting_points(arguments: argparse.Namespace) -> Path:
     """A run that has judged them, and with `--start` tuned them. Arms go on from copies of it."""
     out = arguments.out / "start"
     if not out.exists():
-        only = {"search": {"candidates": arguments.start, "shipped_seeds": False}, "llm": {"url": (), "model": ()}}
+        only = {"search": WHOLE | {"candidates": arguments.start}, "llm": {"url": (), "model": ()}}
         config = configs.load(arguments.config, only, workload=arguments.workload)
         cuco_ray.optimize(arguments.workload, out=out, config=config, **flags_of(arguments))
     with folder.read(out) as earlier:
